@@ -1,0 +1,53 @@
+"""The FLOP/s that PyTorch work really achieves, by precision and unit, against the hardware's peak."""
+
+from importlib import import_module
+from pkgutil import extend_path
+from typing import TYPE_CHECKING, Any
+
+# Run from a checkout, this folder lacks analysis/ and cli/; the installed package has them.
+__path__ = extend_path(__path__, __name__)
+
+if TYPE_CHECKING:
+    from torchflops.analysis.formulas import register_formula
+    from torchflops.analysis.report import Report, analyze
+    from torchflops.benchmark.run import bench
+    from torchflops.capture.profiles import trace_handler
+    from torchflops.capture.recording import Recording, record
+    from torchflops.capture.regions import region
+    from torchflops.errors import TorchflopsError, TorchflopsWarning, WrongResultError
+
+__all__ = [
+    "Recording",
+    "Report",
+    "TorchflopsError",
+    "TorchflopsWarning",
+    "WrongResultError",
+    "analyze",
+    "bench",
+    "record",
+    "region",
+    "register_formula",
+    "trace_handler",
+]
+
+# Imported on first use: a recorded script must be able to set up its environment before NumPy or torch load.
+_HOMES = {
+    "analysis.formulas": ("register_formula",),
+    "analysis.report": ("Report", "analyze"),
+    "benchmark.run": ("bench",),
+    "capture.profiles": ("trace_handler",),
+    "capture.recording": ("Recording", "record"),
+    "capture.regions": ("region",),
+    "errors": ("TorchflopsError", "TorchflopsWarning", "WrongResultError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

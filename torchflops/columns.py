@@ -1,0 +1,219 @@
+"""Column tables on NumPy. A million events hold a few thousand distinct values, so Python runs once for each.
+
+pandas would do, but importing it takes as long as analysing a large trace.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+U = TypeVar("U")
+Array = NDArray[Any]
+
+NONE = -1
+"""An absent integer or row."""
+
+
+@dataclass(frozen=True)
+class Coded(Generic[T]):
+    """A dictionary-encoded column: row i holds `values[codes[i]]`."""
+
+    codes: Array
+    values: Sequence[T]
+
+    @staticmethod
+    def of(items: Iterable[U]) -> Coded[U]:
+        index: defaultdict[U, int] = defaultdict(count().__next__)
+        return Coded(np.fromiter(map(index.__getitem__, items), np.int32), list(index))
+
+    @staticmethod
+    def full(length: int, value: U) -> Coded[U]:
+        return Coded(np.zeros(length, np.int32), [value])
+
+    @staticmethod
+    def concat(columns: Sequence[Coded[U]]) -> Coded[U]:
+        merged = Coded.of(value for column in columns for value in column.values)
+        starts = np.cumsum([0, *(len(column.values) for column in columns)])
+        parts = [merged.codes[start:][column.codes] for start, column in zip(starts, columns, strict=False)]
+        return Coded(np.concatenate(parts), merged.values)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Array | slice) -> Coded[T]:
+        return Coded(self.codes[rows], self.values)
+
+    def at(self, row: int) -> T:
+        value: T = self.values[self.codes[row]]
+        return value
+
+    def take(self, rows: Array, absent: U) -> Coded[T | U]:
+        """The given rows, with `absent` where the row is NONE."""
+        return Coded(take(self.codes, rows, len(self.values)), [*self.values, absent])
+
+    def used(self) -> Coded[T]:
+        """The same column without the values that no row holds."""
+        held = np.zeros(len(self.values), bool)
+        held[self.codes] = True
+        if held.all():
+            return self
+        return Coded(
+            (np.cumsum(held, dtype=np.int32) - 1)[self.codes], [self.values[i] for i in indices(held).tolist()]
+        )
+
+    def distinct(self) -> Coded[T]:
+        """The same column, in which equal values have equal codes."""
+        return Coded.concat([self.used()])
+
+    def map(self, function: Callable[[T], U]) -> Coded[U]:
+        used = self.used()
+        return Coded(used.codes, [function(value) for value in used.values])
+
+    def array(self, dtype: Any = object) -> Array:
+        values: Array = np.fromiter(self.values, dtype, len(self.values))[self.codes]
+        return values
+
+    def test(self, predicate: Callable[[T], object]) -> Array:
+        return self.map(lambda value: bool(predicate(value))).array(bool)
+
+    def isin(self, *wanted: object) -> Array:
+        return Coded(self.codes, [value in wanted for value in self.values]).array(bool)
+
+    def replace(self, rows: Array, other: Coded[U]) -> Coded[T | U]:
+        codes = self.codes.copy()
+        codes[rows] = other.codes + len(self.values)
+        return Coded(codes, [*self.values, *other.values])
+
+    def tolist(self) -> list[T]:
+        values: list[T] = self.array().tolist()
+        return values
+
+
+Column = Coded[Any] | Array
+
+
+class Table:
+    """Named columns of equal length, read as attributes."""
+
+    def __init__(self, **columns: Column) -> None:
+        vars(self).update(columns)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, rows: Array | slice) -> Table:
+        return Table(**{name: column[rows] for name, column in self.columns.items()})
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return vars(self)
+
+    def assign(self, **columns: Column) -> Table:
+        return Table(**self.columns | columns)
+
+    def select(self, *names: str) -> Table:
+        return Table(**{name: self.columns[name] for name in names})
+
+    @staticmethod
+    def concat(tables: Sequence[Table]) -> Table:
+        def joined(parts: list[Any]) -> Column:
+            return Coded.concat(parts) if isinstance(parts[0], Coded) else np.concatenate(parts)
+
+        return Table(**{name: joined([table.columns[name] for table in tables]) for name in tables[0].columns})
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Rows that agree in some columns: each row's group, and each group's first row."""
+
+    ids: Array
+    first: Array
+
+    @staticmethod
+    def of(*columns: Column) -> Groups:
+        """Coded columns are compared by code; call `distinct` on one that may repeat a value."""
+        key, size = np.zeros(len(columns[0]), np.int64), 1
+        for column in columns:
+            codes, width = (column.codes, len(column.values)) if isinstance(column, Coded) else _ranks(column)
+            if size * width >= 2**62:
+                key, size = _ranks(key)
+            key, size = key * width + codes, size * width
+        ids, size = _ranks(key)
+        first = np.empty(size, np.int64)
+        first[ids[::-1]] = np.arange(len(ids))[::-1]
+        return Groups(ids, first)
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def sum(self, values: Array) -> Array:
+        """Exact for integers, and of any size for Python integers in an object array."""
+        totals = np.zeros(len(self), np.int64 if values.dtype == bool else values.dtype)
+        rows = indices(values)
+        np.add.at(totals, self.ids[rows], values[rows].astype(totals.dtype))
+        return totals
+
+    def max(self, values: Array) -> Array:
+        highest: Array = values[self.first]
+        np.maximum.at(highest, self.ids, values)
+        return highest
+
+    def min(self, values: Array) -> Array:
+        return -self.max(-values)
+
+    def rows(self) -> list[Array]:
+        order = np.argsort(self.ids, kind="stable")
+        return np.split(order, np.cumsum(np.bincount(self.ids)))[:-1]
+
+
+def _ranks(values: Array) -> tuple[Array, int]:
+    """Each value's position among the sorted distinct values, and their number."""
+    if values.dtype.kind in "bi" and len(values) and int(values.max()) - int(values.min()) < 4 * len(values):
+        offsets = values.astype(np.int64) - int(values.min())
+        rank = np.cumsum(np.bincount(offsets) > 0)
+        return rank[offsets] - 1, int(rank[-1])
+    distinct, ranks = np.unique(values, return_inverse=True)
+    return ranks, len(distinct)
+
+
+def apply(function: Callable[..., U], *columns: Column) -> Coded[U]:
+    """`function` of each row's values, called once for each distinct combination."""
+    groups = Groups.of(*columns)
+    return Coded(groups.ids, list(map(function, *(column[groups.first].tolist() for column in columns))))
+
+
+def indices(mask: Array) -> Array:
+    return np.flatnonzero(mask)
+
+
+def take(values: Array, rows: Array, absent: object = NONE) -> Array:
+    """`values[rows]`, with `absent` where the row is NONE."""
+    if not len(values):
+        return np.full(len(rows), absent, values.dtype)
+    taken: Array = values[rows]
+    taken[rows == NONE] = absent
+    return taken
+
+
+def lookup(keys: Array, wanted: Array) -> Array:
+    """The position of each wanted value among `keys` (the first, of several), or NONE."""
+    order = np.argsort(keys, kind="stable")
+    found = take(order, np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1))
+    return np.where((take(keys, found) == wanted) & (wanted != NONE), found, NONE)
+
+
+def mask_of(rows: Array, length: int) -> Array:
+    mask = np.zeros(length, bool)
+    mask[rows[rows != NONE]] = True
+    return mask

@@ -1,0 +1,82 @@
+"""Output files: checked before work starts, and never half-written under their final name."""
+
+import gzip
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchflops.errors import TorchflopsError
+
+StrPath = str | os.PathLike[str]
+
+
+def timestamped(stem: str) -> Path:
+    """A name in the working folder that nothing has yet."""
+    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = Path(f"{name}.parquet")
+    return path.with_stem(f"{name}-{os.getpid()}") if path.exists() else path
+
+
+def checked_output(path: StrPath, *, overwrite: bool, inputs: Iterable[StrPath] = ()) -> Path:
+    """The absolute path of an output that can be written, so that it survives a change of working folder."""
+    output = Path(path).expanduser().resolve()
+    with explained(path):
+        if output.exists():
+            if not output.is_file():
+                raise TorchflopsError(f"cannot write {path}: it is a folder or a device, not a file")
+            if any(os.path.exists(source) and output.samefile(source) for source in inputs):
+                raise TorchflopsError(f"cannot write {path}: it is also an input")
+            if not overwrite:
+                raise TorchflopsError(f"{path} already exists; choose another name, or --force (overwrite=True)")
+        tempfile.TemporaryFile(dir=output.parent).close()
+    return output
+
+
+@contextmanager
+def atomic(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """A temporary name that becomes `path` when the block succeeds."""
+    temporary = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.tmp")
+    try:
+        with explained(path):
+            yield temporary
+            with temporary.open("rb") as written:
+                os.fsync(written.fileno())
+            if overwrite or _link_or_rename(temporary, path):
+                temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, chunks: Iterable[str], *, overwrite: bool = True) -> None:
+    """As UTF-8, and compressed if the name ends in .gz."""
+    opener: Any = partial(gzip.open, compresslevel=3) if path.suffix == ".gz" else open
+    with (
+        atomic(path, overwrite=overwrite) as temporary,
+        opener(temporary, "wt", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        file.writelines(chunks)
+
+
+def _link_or_rename(temporary: Path, path: Path) -> bool:
+    """Claim `path` against other writers. True where the file system has no links, so a rename must do."""
+    try:
+        os.link(temporary, path)
+    except OSError:
+        if not path.exists():
+            return True
+        spare = temporary.replace(path.with_stem(f"{path.stem}-{os.getpid()}"))
+        raise TorchflopsError(f"another program wrote {path} meanwhile; this trace is in {spare}") from None
+    return False
+
+
+@contextmanager
+def explained(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TorchflopsError(f"cannot write {path}: {error.strerror or error}") from error

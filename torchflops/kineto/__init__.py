@@ -1,0 +1,1 @@
+"""Reading Kineto's Chrome-format JSON."""

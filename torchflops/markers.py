@@ -1,0 +1,22 @@
+"""Profiler labels that carry our own events. The name holds everything, so they survive a stock JSON export."""
+
+import json
+from typing import Any
+from urllib.parse import quote, unquote
+
+PREFIX = "torchflops:"
+
+
+def encode(category: str, name: str, /, **attributes: Any) -> str:
+    return PREFIX + quote(json.dumps([category, name, attributes], separators=(",", ":")), safe=",:[]{}")
+
+
+def decode(label: str) -> tuple[str, str, dict[str, Any]] | None:
+    """The category, name and attributes of a marker; None for any other label."""
+    if not label.startswith(f"{PREFIX}[%22"):
+        return None
+    try:
+        category, name, attributes = json.loads(unquote(label.removeprefix(PREFIX)))
+        return str(category), str(name), dict(attributes)
+    except (ValueError, TypeError):
+        return None
