@@ -1,0 +1,1 @@
+"""Trace in, tables out. Nothing here imports torch."""

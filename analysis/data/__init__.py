@@ -1,0 +1,1 @@
+"""Peaks, kernel-name rules and the HTML template."""

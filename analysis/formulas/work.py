@@ -1,0 +1,61 @@
+"""What a formula says of one operator call."""
+
+from typing import NamedTuple
+
+BASES = ("exact", "counted", "conventional", "declared", "upper_bound", "unknown")
+"""From the most to the least trusted. A sum keeps the last that it holds."""
+
+
+class Gemm(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}" + (f" batch {self.batch}" if self.batch != 1 else "")
+
+
+class Work(NamedTuple):
+    flops: int = 0
+    basis: str = "exact"
+    reason: str | None = None
+    """Why the basis is `unknown`: a key of `reasons.REMEDIES`."""
+    category: str | None = None
+    epilogue_flops: int = 0
+    recomputed_flops: int = 0
+    bytes: int | None = None
+    shape: str | None = None
+    dtype: str | None = None
+    gemm: Gemm | None = None
+    layout: str | None = None
+    """`n` or `t` for each operand of a product, as it lies in memory."""
+    two_gradients: bool = False
+    """Half of `flops` is a convolution's input gradient and half its weight gradient."""
+    precision: str | None = None
+    unit: str | None = None
+    """With `precision`: known from outside the kernel's name."""
+
+    def without_sizes(self) -> "Work":
+        return Work(
+            min(self.flops, 1),
+            self.basis,
+            self.reason,
+            self.category,
+            bytes=self.bytes and 1,
+            dtype=self.dtype,
+            precision=self.precision,
+            unit=self.unit,
+        )
+
+
+def unknown(reason: str) -> Work:
+    return Work(basis="unknown", reason=reason)
+
+
+def shape_text(*shapes: tuple[int, ...]) -> str:
+    return " ".join("[" + ",".join(map(str, shape)) + "]" for shape in shapes)

@@ -1,0 +1,137 @@
+"""Dense peaks, and the matching of a trace's GPU to them."""
+
+import csv
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from torchflops.analysis.kernels import DATA, is_amd
+from torchflops.errors import TorchflopsError
+from torchflops.files import StrPath
+from torchflops.trace import Gpu, Metadata
+
+FP16_ACCUMULATE = "fp16_accumulate"
+_ACCUMULATES_IN_FP16 = re.compile(r"_h\d{3,}(gemm|cudnn|fprop|dgrad|wgrad)|nvjet_(sm\d+\w?_)?hh|f16f16_f16f16_f16")
+_NAMES_NO_MODEL = ("", "amdradeongraphics")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    model: str
+    tflops: dict[tuple[str, str], float] = field(hash=False)
+    """Dense peaks by unit and precision."""
+    bandwidth_gbs: float | None = None
+    sm_count: int | None = None
+    boost_clock_mhz: float | None = None
+    tensor_clock_mhz: float | None = None
+    device_names: tuple[str, ...] = ()
+    compute_capability: str | None = None
+    memory_gb: float | None = None
+    sources: str = ""
+    measured: bool = False
+    sustained_tflops: dict[tuple[str, str], float] = field(default_factory=dict, hash=False)
+
+    @property
+    def is_cpu(self) -> bool:
+        return any(unit == "cpu" for unit, _ in self.tflops)
+
+    def peak(self, unit: str, precision: str, kernel: str = "") -> float | None:
+        """GeForce cards are twice as fast when fp16 products also accumulate in fp16."""
+        if (unit, precision) == ("tensor_core", "fp16") and _ACCUMULATES_IN_FP16.search(kernel):
+            return self.tflops.get((unit, FP16_ACCUMULATE))
+        return self.tflops.get((unit, precision))
+
+    def best_peak(self, precision: str) -> float | None:
+        return max((peak for (_, each), peak in self.tflops.items() if each == precision), default=None)
+
+    def rated_clock_mhz(self, unit: str, precision: str) -> float | None:
+        """The clock that the peak assumes."""
+        return self.tensor_clock_mhz if unit == "tensor_core" and precision != "fp64" else self.boost_clock_mhz
+
+
+class Device(NamedTuple):
+    """What some rows ran on. Two GPUs of one kind are equal."""
+
+    name: str
+    is_gpu: bool
+    hardware: Hardware | None
+    gpu: Gpu | None = None
+
+
+def device_of(index: int, is_gpu: bool, metadata: Metadata, chosen: Hardware | None) -> Device:
+    """Chosen peaks replace those of every GPU, or those of the CPU if they are a CPU's."""
+    chosen = chosen if chosen and chosen.is_cpu != is_gpu else None
+    if not is_gpu:
+        return Device(metadata.cpu or "CPU", False, chosen)
+    gpu = next((replace(each, index=0) for each in metadata.gpus if each.index == index), None)
+    hardware = chosen or (identify(gpu) if gpu else None)
+    return Device((gpu and gpu.name) or "unnamed GPU", True, hardware, gpu)
+
+
+@cache
+def known_hardware() -> list[Hardware]:
+    def number(text: str) -> float | None:
+        return None if text in ("", "unknown") else float(text)
+
+    with (DATA / "peaks.csv").open(newline="") as file:
+        return [
+            Hardware(
+                model=row["model"],
+                tflops={
+                    (unit, precision): peak
+                    for key, text in row.items()
+                    for unit, _, precision in [key.partition(".")]
+                    if precision and (peak := number(text))
+                },
+                bandwidth_gbs=number(row["bandwidth_gbs"]),
+                sm_count=int(row["sm_count"]),
+                boost_clock_mhz=number(row["boost_clock_mhz"]),
+                tensor_clock_mhz=number(row["tensor_clock_mhz"]),
+                device_names=tuple(row["device_names"].split(";")),
+                compute_capability=row["compute_capability"],
+                memory_gb=number(row["memory_gb"]),
+                sources=row["sources"],
+            )
+            for row in csv.DictReader(file)
+        ]
+
+
+def identify(gpu: Gpu) -> Hardware | None:
+    """The whole name must match, and the SM count too: a MIG slice or a cut-down part has other peaks."""
+    name = _plain(gpu.name)
+    fitting = [each for each in known_hardware() if gpu.sm_count in (None, each.sm_count)]
+    if name in _NAMES_NO_MODEL and is_amd(gpu) and gpu.sm_count and gpu.memory_bytes:
+        found = [
+            each
+            for each in fitting
+            if each.device_names[0].startswith("AMD")
+            and each.compute_capability == gpu.compute_capability
+            and each.memory_gb == round(gpu.memory_bytes / 2**30)
+        ]
+    else:
+        found = [each for each in fitting if name in map(_plain, each.device_names)]
+    return found[0] if found and all(each.tflops == found[0].tflops for each in found) else None
+
+
+def choose_hardware(name_or_file: StrPath) -> Hardware:
+    """What `--hardware` names: a device file, a model, or a name that the driver reports."""
+    text = os.fspath(name_or_file)
+    if os.path.isfile(text) or text.endswith(".toml"):
+        from torchflops.analysis.device_file import read_device_file
+
+        return read_device_file(text)
+    exact = [each for each in known_hardware() if _plain(text) in map(_plain, (each.model, *each.device_names))]
+    family = [each for each in known_hardware() if _plain(text) == _plain(each.model.split()[0])]
+    if len(found := exact or family) == 1:
+        return found[0]
+    if found:
+        raise TorchflopsError(f"{text!r} could be {' or '.join(repr(each.model) for each in found)}; name one")
+    raise TorchflopsError(f"{text!r} is neither a device file nor a device that `torchflops devices` lists")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"^nvidia|[\s_-]", "", name.strip().lower())

@@ -1,0 +1,121 @@
+"""Steps, their time, and their MFU."""
+
+import re
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from torchflops.analysis.formulas.work import BASES
+from torchflops.columns import NONE, Array, Coded, Groups, Table, indices, take
+from torchflops.trace import Metadata, Trace
+
+_PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
+# Untimed steps that are this much slower than the recorded ones were still warming up.
+_STILL_WARMING = 1.1
+_SAME_WORK = 1.02
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    step_ns: int
+    unprofiled_ns: float | None
+    launches: int
+    flops: int
+    recomputed_flops: int
+    basis: str
+    duration_ns: int
+    busy_ns: float
+    math_ns: int
+    unknown_ns: int
+    lost_kernels: int
+    phase_ns: dict[str, int]
+
+
+def step_spans(events: Table) -> Table:
+    """Ours, or else the profiler's, or else from one optimizer step's end to the next."""
+    on_host = events.category.isin("label", "op")
+    rows = indices(events.category.isin("step") & events.name.test(str.isdecimal))
+    rows = rows if len(rows) else indices(on_host & events.name.test(_PROFILER_STEP.match))
+    if len(rows):
+        numbers = events.name[rows].map(lambda name: int(name.rpartition("#")[2])).array(np.int64)
+        spans = Table(number=numbers, start=events.start_ns[rows], end=events.start_ns[rows] + events.duration_ns[rows])
+        return spans[np.argsort(spans.start)]
+    rows = indices(on_host & events.name.test(lambda name: name.startswith("Optimizer.step#")))
+    rows = rows[np.argsort(events.start_ns[rows])]
+    rows = rows[events.name.codes[rows] == events.name.codes[rows[:1]]]
+    ends = events.start_ns[rows] + events.duration_ns[rows]
+    first = [events.start_ns[on_host].min()] if len(rows) else []
+    return Table(number=np.arange(len(rows)), start=np.array([*first, *ends[:-1]], np.int64), end=ends)
+
+
+def step_numbers(events: Table, launches: Array) -> Coded[int | None]:
+    """A step owns what any thread launched during it."""
+    spans, time = step_spans(events), take(events.start_ns, launches)
+    begun = np.searchsorted(spans.start, time, "right") - 1
+    inside = (launches != NONE) & (time <= take(spans.end, begun))
+    return Coded.of(spans.number.tolist()).take(np.where(inside, begun, NONE), None)
+
+
+def step_intervals(events: Table, launches: Table) -> dict[int, tuple[int, int]]:
+    """A step starts at its host span or when earlier GPU work ends, and ends when its span and its GPU work have."""
+    spans = step_spans(events)
+    on_gpu = launches[~launches.kind.isin("cpu")].select("launch", "start_ns", "duration_ns")
+    launched = take(events.start_ns, on_gpu.launch, np.iinfo(np.int64).min)
+    # Without its launch, a kernel was asked for before the trace began, unless it ran after ones that were not.
+    known_start = on_gpu.start_ns[on_gpu.launch != NONE].min(initial=np.iinfo(np.int64).max)
+    launched = np.where((on_gpu.launch == NONE) & (on_gpu.start_ns > known_start), on_gpu.start_ns, launched)
+    order = np.argsort(launched, kind="stable")
+    finished = np.maximum.accumulate((on_gpu.start_ns + on_gpu.duration_ns)[order])
+
+    def work_ends(times: Array) -> Array:
+        return np.maximum(times, take(finished, np.searchsorted(launched[order], times) - 1, np.iinfo(np.int64).min))
+
+    intervals = zip(work_ends(spans.start).tolist(), work_ends(spans.end).tolist(), strict=True)
+    return dict(zip(spans.number.tolist(), intervals, strict=True))
+
+
+def measure_steps(trace: Trace, launches: Table, intervals: dict[int, tuple[int, int]], lost: Array) -> list[Step]:
+    """`launches` are those of the device that the steps are judged on."""
+    lost_in = step_numbers(trace.events, lost).tolist()
+    groups = Groups.of(launches.step)
+    names = ("launches", "flops", "recomputed_flops", "duration_ns", "busy_ns", "math_ns", "unknown_ns")
+    sums = {name: groups.sum(launches.columns[name]).tolist() for name in names}
+    phases = {
+        each: groups.sum(launches.duration_ns * launches.phase.isin(each)).tolist()
+        for each in launches.phase.values
+        if each
+    }
+    basis = groups.max(launches.basis.map(BASES.index).array(np.int8))
+    numbers = launches.step[groups.first].tolist()
+    times = {number: end - start for number, (start, end) in intervals.items()}
+    unprofiled = _unprofiled_times(trace.metadata, times, dict(zip(numbers, sums["flops"], strict=True)))
+    steps = [
+        Step(
+            number=number,
+            step_ns=times[number],
+            unprofiled_ns=unprofiled.get(number),
+            basis=BASES[basis[i]],
+            lost_kernels=lost_in.count(number),
+            phase_ns={phase: time[i] for phase, time in phases.items()},
+            **{name: values[i] for name, values in sums.items()},
+        )
+        for i, number in enumerate(numbers)
+        if number is not None
+    ]
+    return sorted(steps, key=lambda step: step.number)
+
+
+def _unprofiled_times(metadata: Metadata, times: dict[int, int], flops: dict[int | None, int]) -> dict[int, float]:
+    """For each recorded step, the median time of skipped steps that did the same work, warm-up left out."""
+    timed = [each for each in metadata.steps if each.unprofiled_ns]
+    found = {}
+    for work in {each.work for each in timed}:
+        same = [each.unprofiled_ns or 0 for each in timed if each.work == work]
+        recorded = [each.step for each in metadata.steps if each.work == work and each.step in flops]
+        typical = median(same[len(same) // 3 :])
+        alike = recorded and max(map(flops.__getitem__, recorded)) <= _SAME_WORK * min(map(flops.__getitem__, recorded))
+        if alike and typical <= _STILL_WARMING * median(times[step] for step in recorded):
+            found.update(dict.fromkeys(recorded, typical))
+    return found

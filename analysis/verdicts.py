@@ -1,0 +1,78 @@
+"""What one thing that ran amounts to: its category, where it did its arithmetic, and how well that is known."""
+
+import re
+from typing import NamedTuple
+
+from torchflops.analysis import reasons
+from torchflops.analysis.formulas.arguments import PRECISION_OF_DTYPE
+from torchflops.analysis.formulas.work import Work
+from torchflops.analysis.hardware import Device
+from torchflops.analysis.kernels import Kernel, classify, unit_and_precision
+
+CATEGORIES = (
+    "matmul",
+    "convolution",
+    "attention",
+    "elementwise",
+    "reduction and norm",
+    "copies",
+    "collectives",
+    "other",
+)
+_CPU_COPY = re.compile(r"aten::(copy_|to|_to_copy|clone|contiguous|cat|stack)$")
+_CPU_REDUCTION = re.compile(r"norm|softmax|sum|mean|max|min$|loss|entropy|pool|sort|topk|::(var|std|all|any)$")
+
+
+class Verdict(NamedTuple):
+    category: str
+    unit: str
+    precision: str = "unknown"
+    basis: str = "exact"
+    reason: str | None = None
+    has_flops: bool = False
+
+
+def kernel_of(kind: str, name: str) -> Kernel:
+    if kind == "kernel":
+        return classify(name)
+    return Kernel(name, "math") if kind == "cpu" else Kernel(name, "helper", "copies")
+
+
+def judge(
+    kind: str, kernel: Kernel, op: str | None, work: Work, obstacle: str | None, carrying: bool, device: Device
+) -> Verdict:
+    """`carrying`: of its operator's kernels, this is one that did the arithmetic."""
+    if kind == "cpu":
+        return _on_host(kernel.name, work, obstacle)
+    if kind != "kernel":
+        return Verdict("copies", "unknown")
+    counted = work.category is not None
+    category = work.category if counted and kernel.category != "collectives" else kernel.category
+    assert category is not None
+    if counted and carrying:
+        reason = obstacle or work.reason
+        if not (work.flops or reason):
+            return Verdict(category, "cuda_core", basis=work.basis)
+    elif counted or kernel.role == "helper":
+        return Verdict(category, "cuda_core" if kernel.role == "helper" else "unknown")
+    elif kernel.role == "unknown" and op and op.startswith("aten::"):
+        return Verdict(category, "unknown")  # aten's operators with dense arithmetic all have formulas
+    else:
+        reason, work = obstacle or reasons.UNKNOWN_OPERATOR, Work()
+    unit, precision = unit_and_precision(kernel, work, device.gpu)
+    return Verdict(category, unit, precision, "unknown" if reason else work.basis, reason, not reason)
+
+
+def _on_host(op: str, work: Work, obstacle: str | None) -> Verdict:
+    if obstacle:
+        return Verdict(work.category or "other", "unknown", basis="unknown", reason=obstacle)
+    if work.category:
+        precision = work.precision or PRECISION_OF_DTYPE.get(work.dtype, "unknown")
+        return Verdict(work.category, "cpu", precision, work.basis, work.reason, work.flops > 0)
+    if not op.startswith("aten::"):
+        return Verdict("other", "cpu", basis="unknown", reason=reasons.UNKNOWN_OPERATOR)
+    if _CPU_COPY.match(op):
+        return Verdict("copies", "cpu")
+    return Verdict(
+        "reduction and norm" if _CPU_REDUCTION.search(op) else "elementwise" if work.bytes else "other", "cpu"
+    )
