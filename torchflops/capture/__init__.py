@@ -1,0 +1,1 @@
+"""Recording a program under torch.profiler."""

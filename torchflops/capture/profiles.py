@@ -1,0 +1,191 @@
+"""A finished torch profile as our trace: its JSON export, plus what only the profile in memory knows."""
+
+import io
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+import torch
+from torch._C._profiler import _TensorMetadata
+
+from torchflops.analysis.operators import counted_operators
+from torchflops.analysis.spans import Spans
+from torchflops.capture.machine import visible_gpus, with_machine
+from torchflops.columns import NONE, Array, Coded, Table, indices, lookup, mask_of, take
+from torchflops.errors import TorchflopsError
+from torchflops.files import StrPath
+from torchflops.kineto.reader import read_kineto
+from torchflops.launcher import this_place, trace_path
+from torchflops.parquet import write_parquet
+from torchflops.trace import Trace
+
+_RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]")
+_HOST_SPANS = ("op", "label", "region", "module", "bench", "capture", "replay")
+
+
+def trace_of_results(results: Any) -> Trace:
+    with _export(results) as exported:
+        return _completed(read_kineto(exported), results)
+
+
+def trace_of_profile(profile: Any) -> Trace:
+    """torch exports a profile only once. So a copy is left for the user, and one they took is done without."""
+    owner = getattr(profile, "profiler", profile)
+    if getattr(owner, "kineto_results", None) is None:
+        raise TorchflopsError("the profile has not finished: call analyze after its `with` block, or after stop()")
+    results = owner.kineto_results
+    try:
+        owner.kineto_results = results if isinstance(results, _Exported) else _Exported(results)
+    except RuntimeError:
+        trace = read_kineto(io.BytesIO(msgspec.json.encode(list(_as_chrome_events(results)))))
+        trace.metadata.gpus = visible_gpus() if owner.use_device else []
+    else:
+        trace = read_kineto(owner.kineto_results.rewound())
+    trace = _completed(trace, results)
+    return Trace(trace.events, with_machine(trace.metadata, "profile", this_place()))
+
+
+def trace_handler(path: StrPath | None = None, *, overwrite: bool = False) -> Callable[[Any], None]:
+    """For torch.profiler's `on_trace_ready`: keeps every cycle in one Parquet trace."""
+    output = trace_path(path, this_place(), stem="torchflops", overwrite=overwrite)
+    cycles: list[Table] = []
+
+    def save(profile: Any) -> None:
+        trace = trace_of_profile(profile)
+        replacing = overwrite or bool(cycles)
+        cycles[:] = [Table.concat([*cycles, trace.events])]
+        write_parquet(Trace(cycles[0], trace.metadata), output, overwrite=replacing)
+
+    return save
+
+
+def _export(results: Any) -> IO[bytes]:
+    with tempfile.TemporaryDirectory(prefix="torchflops-") as folder:
+        results.save(path := os.path.join(folder, "trace.json"))
+        if not os.path.exists(path):
+            raise TorchflopsError(f"torch could not export its trace to {tempfile.gettempdir()}; is that disk full?")
+        return open(path, "rb")  # the file lives on until it is closed
+
+
+class _Exported:
+    """Stands in for a profile's results, and can be saved again."""
+
+    def __init__(self, results: Any) -> None:
+        self._results, self._file = results, _export(results)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._results, name)
+
+    def __del__(self) -> None:
+        if "_file" in vars(self):
+            self._file.close()
+
+    def rewound(self) -> IO[bytes]:
+        self._file.seek(0)
+        return self._file
+
+    def save(self, path: str) -> None:
+        with Path(path).open("wb") as copy:
+            shutil.copyfileobj(self.rewound(), copy)
+
+
+def _as_chrome_events(results: Any) -> Iterator[dict[str, Any]]:
+    """What the export would have held, less the grids, strides and copy sizes, which only it has."""
+    for event in results.events():
+        name, arguments = event.name(), dict[str, Any]()
+        if event.device_type() != torch.autograd.DeviceType.CPU:
+            kinds = {"Memcpy": "gpu_memcpy", "Memset": "gpu_memset"}
+            category = "gpu_user_annotation" if event.is_user_annotation() else kinds.get(name[:6], "kernel")
+            arguments = {
+                "correlation": event.correlation_id(),
+                "device": event.device_index(),
+                "stream": event.device_resource_id(),
+            }
+        elif _RUNTIME_CALL.match(name) and not event.is_user_annotation():
+            category, arguments = "cuda_runtime", {"correlation": event.correlation_id()}
+        elif event.is_python_function():
+            category = "python_function"
+        else:
+            category = "user_annotation" if event.is_user_annotation() else "cpu_op"
+            arguments = {"External id": event.correlation_id()}
+            arguments |= {"Sequence number": event.sequence_nr(), "Fwd thread id": event.fwd_thread_id()}
+            if types := event.dtypes():
+                values = ["" if value is None else str(value) for value in event.concrete_inputs()]
+                arguments |= {"Input Dims": event.shapes(), "Input type": types, "Concrete Inputs": values or None}
+        start, duration = (event.start_ns() - results.trace_start_ns()) / 1000, event.duration_ns() / 1000
+        yield {
+            "ph": "X",
+            "cat": category,
+            "name": name,
+            "tid": event.start_thread_id(),
+            "ts": start,
+            "dur": duration,
+            "args": arguments,
+        }
+
+
+def _completed(trace: Trace, results: Any) -> Trace:
+    """Adds torch's FLOP estimates, the labels as they were typed, and where the tensors were."""
+    events = trace.events
+    host = indices(events.category.isin(*_HOST_SPANS))
+
+    def rows_of(ids: list[int]) -> Array:
+        return take(host, lookup(events.external_id[host], np.array(ids, np.int64)))
+
+    recorded = results.events()
+    estimated = [event for event in recorded if event.flops()]
+    rows = rows_of([event.correlation_id() for event in estimated])
+    estimates = np.full(len(events), NONE)
+    estimates[rows[rows != NONE]] = np.array([event.flops() for event in estimated], np.uint64)[rows != NONE]
+
+    names = events.name
+    if (is_label := events.category.isin("label")).any():  # the export rewrites backslashes and other letters
+        labels = [
+            event
+            for event in recorded
+            if event.is_user_annotation() and event.device_type() == torch.autograd.DeviceType.CPU
+        ]
+        rows = rows_of([event.correlation_id() for event in labels])
+        plain = take(is_label, rows, False)
+        names = names.replace(rows[plain], Coded.of(event.name() for event in labels)[plain]).distinct()
+
+    devices = _tensor_devices(events, host, results)
+    placed = events.tensor_device.replace(rows_of(list(devices)), Coded.of(devices.values()))
+    return Trace(events.assign(profiler_flops=estimates, name=names, tensor_device=placed), trace.metadata)
+
+
+def _tensor_devices(events: Table, host: Array, results: Any) -> dict[int, str]:
+    """For counted operators that launched nothing: the CPU computed them, or they had no data to compute on."""
+    counted = counted_operators(events)
+    launches = indices(events.category.isin("runtime") & events.name.test(lambda name: "Launch" in name))
+    rows = counted.rows[~mask_of(counted.around(launches), len(events))[counted.rows]]
+    rows = rows[events.category[rows].isin("op")]
+    if not len(rows):
+        return {}
+    wanted = set(events.external_id[rows].tolist())
+    elsewhere = set(events.external_id[host[~Spans(events, host).holding(rows)[host]]].tolist())
+    devices, pending = {}, results.experimental_event_tree()
+    while pending:
+        node = pending.pop()
+        if (number := node.correlation_id) in wanted and node.tag.name == "TorchOp":
+            if tensors := [each for each in node.extra_fields.inputs if isinstance(each, _TensorMetadata)]:
+                devices[number] = _device_of(tensors)
+        elif number not in elsewhere:
+            pending += node.children
+    return devices
+
+
+def _device_of(tensors: list[_TensorMetadata]) -> str:
+    """A fake tensor claims a real device, but has no storage."""
+    if any(
+        each.storage_data_ptr is None and each.layout == torch.strided and each.sizes and all(each.sizes)
+        for each in tensors
+    ):
+        return "meta"
+    return next((each.device.type for each in tensors if each.device.type != "cpu"), "cpu")

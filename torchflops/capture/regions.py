@@ -1,0 +1,48 @@
+"""Declares work that no operator describes."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torchflops import markers
+from torchflops.errors import TorchflopsError
+from torchflops.names import check_precision, check_unit
+
+before_first_region: list[Callable[[], None]] = []
+"""`torchflops record` waits here for a program that never calls torch itself."""
+
+
+@contextmanager
+def region(
+    name: str, flops: float = 0, bytes: float | None = None, precision: str | None = None, unit: str | None = None
+) -> Iterator[None]:
+    """Gives everything inside the block this many FLOPs and bytes, in place of any operator's count.
+
+    `unit` is needed only where the kernel's name and the precision leave it open: `tensor_core` or `cuda_core`.
+    Works under `record` and under torch.profiler, and does nothing otherwise.
+    """
+    label = markers.encode(
+        "region",
+        str(name),
+        flops=_amount("flops", flops),
+        bytes=None if bytes is None else _amount("bytes", bytes),
+        precision=precision and check_precision(precision),
+        unit=unit and check_unit(unit),
+    )
+    if before_first_region:
+        before_first_region.pop()()
+    if torch := sys.modules.get("torch"):
+        with torch.profiler.record_function(label):
+            yield
+    else:
+        yield
+
+
+def _amount(name: str, value: float) -> int:
+    try:
+        if (amount := round(value) if isinstance(value, float) else operator.index(value)) >= 0:
+            return amount
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise TorchflopsError(f"a region's {name} must be a number that is not negative, not {value!r}")

@@ -1,0 +1,95 @@
+"""One period of torch's profiler, over all threads, with shapes and FLOP estimates on."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+
+import torch
+from torch._C._profiler import ProfilerActivity, _ExperimentalConfig
+from torch.autograd import profiler
+
+from torchflops.capture.profiles import trace_of_results
+from torchflops.capture.sampler import Sampler, used_gpus
+from torchflops.columns import Table
+from torchflops.errors import TorchflopsError
+from torchflops.trace import Metadata, Trace, event_table
+
+
+class OwnProfile(profiler.profile):
+    """Tells our profiler from the program's."""
+
+
+def check_no_profiler() -> None:
+    if profiler._is_profiler_enabled:
+        raise TorchflopsError(
+            "a profiler is already running, and torch allows one at a time. Use torchflops.analyze(profile) on it "
+            "once it has finished."
+        )
+
+
+def synchronize() -> None:
+    for index in used_gpus():
+        torch.cuda.synchronize(index)
+
+
+class Session:
+    """Creating one prepares the profiler, which is what a schedule's warm-up does."""
+
+    def __init__(self, use_gpu: bool = True) -> None:
+        self._profile = OwnProfile(
+            use_device="cuda" if use_gpu and torch.cuda.is_available() else None,
+            use_kineto=True,
+            record_shapes=True,
+            with_flops=True,
+            experimental_config=_ExperimentalConfig(profile_all_threads=True),
+        )
+        self._sampler: Sampler | None = None
+        # Kineto logs each start and stop at its highest level. It reads this once, when first prepared.
+        quieten = "KINETO_LOG_LEVEL" not in os.environ
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        try:
+            self._profile._prepare_trace()
+        finally:
+            if quieten:
+                del os.environ["KINETO_LOG_LEVEL"]
+
+    @property
+    def started(self) -> bool:
+        return self._sampler is not None
+
+    def start(self) -> None:
+        synchronize()  # or kernels would run whose launches the trace lacks
+        self._profile._start_trace()
+        self._sampler = Sampler()
+
+    def stop(self) -> Trace:
+        if not self._sampler:
+            self.start()  # torch has no other way out of a prepared profiler
+        assert self._sampler
+        if any(not thread.name.startswith("torchflops") for thread in threading.enumerate()[1:]) or _off_main_thread():
+            # torch frees its buffers without waiting for other threads, which may be writing to them.
+            torch.autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU})
+            time.sleep(0.02)
+        try:
+            synchronize()
+            if self._profile.use_device:
+                torch.cuda.synchronize()  # also for work that torch did not allocate for
+        except RuntimeError:
+            pass  # the program broke the GPU's context and has seen its own error; what ran is still saved
+        samples = self._sampler.stop()
+        self._profile.use_device = None
+        self._profile.__exit__(None, None, None)
+        trace = trace_of_results(self._profile.kineto_results)
+        return Trace(Table.concat([trace.events, samples]), trace.metadata)
+
+
+def _off_main_thread() -> bool:
+    return threading.current_thread() is not threading.main_thread()
+
+
+def joined(traces: Sequence[Trace]) -> Trace:
+    if not traces:
+        return Trace(event_table(0), Metadata(source="record"))
+    metadata = max(traces, key=lambda trace: len(trace.metadata.gpus)).metadata
+    return Trace(Table.concat([trace.events for trace in traces]), metadata)
