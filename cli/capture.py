@@ -1,0 +1,131 @@
+"""`record` and `count`."""
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import socket
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from torchflops.capture.window import DEFAULT_MAX_OPS, Window
+from torchflops.cli import terminal
+from torchflops.cli.reports import show_report
+from torchflops.cli.terminal import ForceOption, FormatOption, TraceOutput
+from torchflops.errors import TorchflopsError, counted
+
+DEFAULT_LAUNCHES = 200
+
+
+def record(
+    context: typer.Context,
+    program: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="Everything after the script is its own.")
+    ],
+    output: TraceOutput = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    skip: Annotated[
+        int, typer.Option(min=0, help="Steps to leave out first; they give the step time without the profiler.")
+    ] = 0,
+    steps: Annotated[int | None, typer.Option(min=1, help="Steps to record.")] = None,
+    delay: Annotated[float, typer.Option(min=0, help="Seconds to wait first.")] = 0,
+    seconds: Annotated[float | None, typer.Option(help="Seconds to record.")] = None,
+    max_ops: Annotated[
+        int, typer.Option(min=0, help="Save and stop after about this many operator calls; 0 never does.")
+    ] = DEFAULT_MAX_OPS,
+    force: ForceOption = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Say nothing but warnings.")] = False,
+) -> None:
+    """Run a Python script or module, unchanged, and save its trace. Exits as the program does."""
+    from torchflops.capture.script import ScriptRecorder
+    from torchflops.launcher import this_place, trace_path
+
+    window, place = Window(None, skip, steps, delay, seconds, max_ops), this_place()
+    _check_program(program[0], module)
+    path = trace_path(output, place, stem="torchflops", overwrite=force)
+
+    def announce(path: Path, trace: Any) -> None:
+        terminal.warn(trace.metadata.notes)
+        if not quiet:
+            terminal.say(
+                f"saved {counted(len(trace.events), 'event')}; next: torchflops analyze {shlex.quote(str(path if place.world_size == 1 else path.parent))}"
+            )
+
+    context.obj.append(
+        partial(ScriptRecorder(path, place, window, force, announce).run, program[0], program[1:], module)
+    )
+
+
+def _check_program(name: str, is_module: bool) -> None:
+    if is_module:
+        sys.path.insert(0, os.getcwd())
+        found = name.partition(".")[0] and importlib.util.find_spec(name.partition(".")[0])
+        del sys.path[0]
+        if not found:
+            raise TorchflopsError(f"no module named {name!r}")
+    elif not os.access(name, os.R_OK):
+        hint = "; leave out `python`" if re.fullmatch(r"python[\d.]*", name) else ""
+        raise TorchflopsError(f"cannot read the script {name}{hint}")
+
+
+def count(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGS]...", help="Any CUDA program.")],
+    output: TraceOutput = None,
+    kernel: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Count only kernels whose name holds this.")
+    ] = None,
+    launches: Annotated[
+        int, typer.Option(min=0, help="Count at most this many, at about 0.25 s each; 0 counts all.")
+    ] = DEFAULT_LAUNCHES,
+    skip: Annotated[int, typer.Option(min=0, help="Launches to leave out first.")] = 0,
+    model: Annotated[
+        bool,
+        typer.Option(
+            "--model",
+            help="For `python SCRIPT`: also record it in a second run, to show modelled beside counted FLOPs.",
+        ),
+    ] = False,
+    force: ForceOption = False,
+    form: FormatOption = None,
+) -> None:
+    """Count a CUDA program's FLOPs with the GPU's hardware counters. Exits as the program does."""
+    from torchflops.analysis.report import report_on
+    from torchflops.counting import modelled, ncu
+    from torchflops.launcher import this_place, trace_path
+    from torchflops.parquet import write_parquet
+
+    place, only = this_place(), ncu.Filter(kernel, skip, launches)
+    path = trace_path(output, place, stem="count", overwrite=force)
+    tool = ncu.find_ncu()
+    if not shutil.which(command[0]):
+        raise TorchflopsError(f"cannot run {command[0]}: it is not an executable file or a command on PATH")
+    if model and (not modelled.is_python(command) or place.world_size > 1):
+        raise TorchflopsError(
+            "--model needs a command of the form `python SCRIPT` or `python -m MODULE`, in one process"
+        )
+    trace, status = ncu.count(tool, ncu.available_metrics(tool), command, only)
+    metadata = trace.metadata
+    metadata.run_id, metadata.rank, metadata.world_size, metadata.host = (
+        place.run_id,
+        place.rank,
+        place.world_size,
+        socket.gethostname(),
+    )
+    write_parquet(trace, path, overwrite=force)
+    if model and not status:
+        write_parquet(
+            trace := modelled.with_counters(modelled.recording_of(command), trace, only), path, overwrite=True
+        )
+    terminal.warn(trace.metadata.notes)
+    terminal.say(
+        f"saved {path}"
+        + ("; --model would show modelled FLOPs beside these" if modelled.is_python(command) and not model else "")
+    )
+    if place.world_size == 1:
+        show_report(report_on(trace, str(path)), form, "counters")
+    raise typer.Exit(status)

@@ -1,0 +1,46 @@
+"""The `torchflops` command. Each command imports what it needs, so that --help and `record` start light."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import typer
+
+from torchflops.cli import bench, capture, reports, tools
+from torchflops.cli.terminal import say
+from torchflops.errors import TorchflopsError
+
+app = typer.Typer(
+    help="The FLOP/s that PyTorch work really achieves, by precision and unit, against the hardware's peak.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+_PROGRAM_FOLLOWS = {"allow_interspersed_args": False}
+app.command()(bench.bench)
+app.command(context_settings=_PROGRAM_FOLLOWS)(capture.record)
+app.command()(reports.analyze)
+app.command()(reports.convert)
+app.command()(reports.compare)
+app.command(context_settings=_PROGRAM_FOLLOWS)(capture.count)
+app.command()(tools.calc)
+app.command()(tools.devices)
+
+
+def main() -> None:
+    # A recorded program runs outside typer, which would change how its exceptions and Ctrl-C end it.
+    deferred: list[Callable[[], None]] = []
+    try:
+        app(prog_name="torchflops", obj=deferred)
+    except TorchflopsError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except SystemExit:
+        if not deferred:
+            raise
+    for program in deferred:
+        program()

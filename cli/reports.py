@@ -1,0 +1,214 @@
+"""`analyze`, `convert` and `compare`."""
+
+import os
+import re
+import runpy
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from torchflops.cli import terminal
+from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
+from torchflops.errors import TorchflopsError
+from torchflops.files import checked_output, timestamped, write_text
+from torchflops.names import PLOTS, VIEWS
+
+if TYPE_CHECKING:
+    from torchflops.analysis.report import Report
+
+StepOption = Annotated[
+    list[str] | None, typer.Option("--step", metavar="N[-M]", help="Only these steps; a list, or repeat it.")
+]
+LabelOption = Annotated[
+    list[str] | None, typer.Option("--label", metavar="NAME", help="Only work under this label; repeat for more.")
+]
+FormulasOption = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="A Python file that calls torchflops.register_formula.")
+]
+ReportOutput = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here; the extension picks the format.")
+]
+
+_TABLE_ROWS = 40
+_LARGE_FILE_BYTES = 2**23
+
+
+def analyze(
+    traces: Annotated[
+        list[str],
+        typer.Argument(metavar="TRACE...", help="Parquet, Kineto's JSON, ncu's CSV, or a folder, glob or URL."),
+    ],
+    by: Annotated[str | None, typer.Option(metavar="VIEW", help=f"One of: {', '.join(VIEWS)}.")] = None,
+    step: StepOption = None,
+    label: LabelOption = None,
+    form: FormatOption = None,
+    output: ReportOutput = None,
+    plot: Annotated[
+        str, typer.Option(metavar="KIND", help=f"For -o FILE.png or .svg: {', '.join(PLOTS)}.")
+    ] = "roofline",
+    top: Annotated[
+        int, typer.Option(min=0, help="Rows in a --by table; 0 shows all. CSV and JSON always hold all.")
+    ] = _TABLE_ROWS,
+    hardware: HardwareOption = None,
+    mfu_peak: Annotated[
+        str | None, typer.Option(metavar="PRECISION|TFLOPS", help="MFU's reference.  [default: dense 16-bit tensor]")
+    ] = None,
+    formulas: FormulasOption = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Analyse a job's files on this Dask cluster.")
+    ] = None,
+) -> None:
+    """Report a trace's FLOP/s against the hardware's peak, and why it falls short."""
+    chosen = terminal.chosen_format(form, output, ("table", "csv", "json", "html", "plot"))
+    if by and by not in VIEWS:
+        raise TorchflopsError(f"unknown view {by!r}; choose from {', '.join(VIEWS)}")
+    if plot != "roofline" and chosen != "plot":
+        raise TorchflopsError("--plot needs -o FILE.png or -o FILE.svg")
+    other_inputs = [hardware or "", *(formulas or ())]
+    output = output and checked_output(output, overwrite=True, inputs=[*traces, *other_inputs])
+    _load_formulas(formulas)
+    report = _report(traces, step, label, hardware, mfu_peak, scheduler)
+    output = output and checked_output(output, overwrite=True, inputs=report.inputs)
+    if chosen == "html":
+        terminal.emit([report.to_html()], output)
+    elif chosen == "plot":
+        report.plot(plot, output)
+        terminal.say(f"wrote {output}")
+    else:
+        show_report(report, chosen, by, output, top)
+
+
+def show_report(
+    report: "Report", form: str | None, view: str | None = None, output: Path | None = None, top: int = _TABLE_ROWS
+) -> None:
+    from torchflops.analysis.layout import report_blocks, view_blocks
+
+    if view:
+        terminal.show(form, lambda: view_blocks(report, view, top), lambda: report.table(view), None, output)
+    else:
+        main_view = "bench" if report.job.summary.processes[0].bench else "precision"
+        terminal.show(
+            form, lambda: report_blocks(report.summary), lambda: report.table(main_view), lambda: report.summary, output
+        )
+
+
+def convert(
+    trace: Annotated[str, typer.Argument(help="Kineto's JSON, ncu's CSV, or Parquet.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Parquet, or .json[.gz] for a Perfetto timeline."),
+    ] = None,
+    force: ForceOption = False,
+    formulas: FormulasOption = None,
+) -> None:
+    """Turn a stock trace into Parquet, or any trace into a timeline with FLOPs on each kernel."""
+    path = checked_output(output or timestamped("torchflops"), overwrite=force, inputs=[trace])
+    _load_formulas(formulas)
+
+    from torchflops.sources import read_trace
+
+    with terminal.progress_bar("reading", _is_long) as progress:
+        read = read_trace(trace, progress=progress)
+    terminal.warn(read.metadata.notes)
+    if path.name.lower().endswith((".json", ".json.gz")):
+        from torchflops.analysis.chrome import chrome_chunks
+
+        write_text(path, chrome_chunks(read), overwrite=force)
+    else:
+        from torchflops.parquet import write_parquet
+
+        write_parquet(read, path, overwrite=force)
+    terminal.say(f"wrote {path}")
+
+
+def compare(
+    before: str,
+    after: str,
+    max_slowdown: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="Exit with 1 if a step's busy time grew by more.")
+    ] = None,
+    step: StepOption = None,
+    label: LabelOption = None,
+    form: FormatOption = None,
+    output: ReportOutput = None,
+    formulas: FormulasOption = None,
+) -> None:
+    """Line two runs up by operator and shape."""
+    chosen = terminal.chosen_format(form, output, ("table", "csv", "json"))
+    if max_slowdown != max_slowdown:
+        raise TorchflopsError("--max-slowdown must be a number")
+    _load_formulas(formulas)
+    reports = [_report([trace], step, label) for trace in (before, after)]
+    output = output and checked_output(
+        output, overwrite=True, inputs=[name for report in reports for name in report.inputs]
+    )
+
+    from torchflops.analysis import compare as comparing
+    from torchflops.analysis.views import from_records
+
+    if max_slowdown is not None:
+        comparing.check_comparable(*reports)
+    result = comparing.compare(*reports)
+    terminal.show(
+        chosen,
+        lambda: comparing.comparison_blocks(result),
+        lambda: from_records(result["operators"], ["op"]),
+        lambda: result,
+        output,
+    )
+    if max_slowdown is not None and result["slowdown_pct"] > max_slowdown:
+        terminal.say(
+            f"failed: busy time a {result['per']} grew by {result['slowdown_pct']:.1f}%, more than the {max_slowdown:g}% allowed"
+        )
+        raise typer.Exit(1)
+
+
+def _report(
+    traces: list[str],
+    steps: list[str] | None,
+    labels: list[str] | None,
+    hardware: str | None = None,
+    mfu_peak: str | None = None,
+    scheduler: str | None = None,
+) -> "Report":
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the analysis needs no BLAS, whose threads are slow to start
+    from torchflops.analysis.report import analyze
+
+    with terminal.progress_bar("reading", _is_long) as progress:
+        report = analyze(
+            traces,
+            step=_steps(steps),
+            label=labels,
+            hardware=hardware,
+            mfu_peak=mfu_peak,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    terminal.warn(report.notes)
+    return report
+
+
+def _is_long(total: int) -> bool:
+    """`total` is the bytes of one file, or the number of a job's files."""
+    return total > _LARGE_FILE_BYTES or 8 < total < 2**14
+
+
+def _steps(texts: list[str] | None) -> list[int]:
+    steps: list[int] = []
+    for text in ",".join(texts).split(",") if texts else ():
+        if (
+            not (found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text))
+            or not 0 <= int(found[2] or found[1]) - int(found[1]) < 10**6
+        ):
+            raise TorchflopsError(f"--step takes numbers and ranges such as 3,5-8, not {text!r}")
+        steps += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return steps
+
+
+def _load_formulas(files: list[Path] | None) -> None:
+    for file in files or ():
+        try:
+            runpy.run_path(str(file))
+        except Exception as error:
+            raise TorchflopsError(f"cannot load formulas from {file}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,1 @@
+"""`bench`: GEMM experiments, recorded and analysed like any other program."""

@@ -1,0 +1,1 @@
+"""`count`: FLOPs from hardware counters, through Nsight Compute."""

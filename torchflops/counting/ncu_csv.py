@@ -1,0 +1,87 @@
+"""Turns the output of `ncu --csv --page raw` into a trace."""
+
+import csv
+import re
+from decimal import Decimal
+from typing import Any
+
+from torchflops.errors import TorchflopsError
+from torchflops.trace import Gpu, Metadata, Trace, events_from_records, to_attributes
+
+_DURATION = "gpu__time_duration.sum"
+_COUNTER = re.compile(r"(sm__ops_path_tensor_src|smsp__sass_thread_inst_executed_op)_\w+\.sum|dram__bytes\.sum")
+_NUMBER = re.compile(r"(\d{1,3}(,\d{3}){1,9}|\d{1,30})(\.\d+)?([eE]\+?\d\d?)?")
+_PREFIXES = {"K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_SCALES = {
+    **dict.fromkeys(("", "inst", "byte", "ns", "nsecond"), 1),
+    **{f"{prefix}{unit}": scale for prefix, scale in _PREFIXES.items() for unit in ("byte", "inst")},
+    **{
+        f"{prefix}{unit}": scale
+        for prefix, scale in (("u", 10**3), ("m", 10**6), ("", 10**9))
+        for unit in ("s", "second")
+    },
+}
+MAX_CSV_BYTES = 2**28
+HEADER = re.compile(r'^"?ID"?([,;\t])"?Process ID', re.M)
+
+
+def read_ncu_csv(text: str) -> Trace:
+    """The program's own output and ncu's messages may stand around the table."""
+    if not (header := HEADER.search(text)):
+        raise TorchflopsError("not a trace: expected Parquet, a PyTorch profiler's JSON, or Nsight Compute's CSV")
+    first_line = text.count("\n", 0, header.start()) + 1
+    reader = csv.DictReader(text[header.start() :].splitlines(), delimiter=header[1])
+    names = [name for name in reader.fieldnames or () if _COUNTER.fullmatch(name)]
+    if "Metric Name" in (reader.fieldnames or ()):
+        raise TorchflopsError("this is Nsight Compute's details page; export it with --csv --page raw")
+    if _DURATION not in (reader.fieldnames or ()) or not set(names) - {"dram__bytes.sum"}:
+        raise TorchflopsError(
+            f"the CSV lacks {_DURATION} or the FLOP counters; `torchflops count` collects the right ones"
+        )
+    units: dict[str, str] = {}
+    kernels, gpus, clock = [], {}, 0
+    try:
+        for row in reader:
+            if not row["ID"] and row[_DURATION] in _SCALES and row[_DURATION]:
+                units = row
+            elif row["ID"].isdecimal() and row["Process ID"]:
+                if None in row.values():
+                    raise ValueError("the row is cut off")
+                kernels.append(_kernel(row, units, names) | {"start_ns": clock})
+                clock += kernels[-1]["duration_ns"]
+                gpus[kernels[-1]["device"]] = _gpu(row)
+    except (ValueError, KeyError, csv.Error) as error:
+        raise TorchflopsError(f"line {first_line + reader.line_num - 1} of the CSV: {error}") from error
+    notes = [] if any("tensor" in name for name in names) else ["No tensor-core counters were collected."]
+    return Trace(events_from_records(kernels), Metadata(source="ncu", gpus=list(gpus.values()), notes=notes))
+
+
+def _number(row: dict[str, str], units: dict[str, str], name: str) -> int:
+    if not _NUMBER.fullmatch(text := row[name].strip()):
+        raise ValueError(f"{name} is {row[name]!r}, not a number as ncu writes it; export with LC_ALL=C")
+    return round(Decimal(text.replace(",", "")) * _SCALES[units.get(name, "")])
+
+
+def _kernel(row: dict[str, str], units: dict[str, str], counters: list[str]) -> dict[str, Any]:
+    if not units:
+        raise ValueError("the row of units under the header is missing")
+    return {
+        "category": "kernel",
+        "name": row["Kernel Name"],
+        "duration_ns": _number(row, units, _DURATION),
+        "device": int(row["Device"]),
+        "stream": int(row["Stream"]),
+        "correlation": int(row["ID"]),
+        **{name: "[" + ",".join(re.findall(r"\d+", row[f"{name.title()} Size"])) + "]" for name in ("grid", "block")},
+        "attributes": to_attributes({"counters": {name: _number(row, units, name) for name in counters}}),
+    }
+
+
+def _gpu(row: dict[str, str]) -> Gpu:
+    sm_count, memory = (
+        _number(row, {}, name) if row.get(name) else None
+        for name in ("device__attribute_multiprocessor_count", "device__attribute_total_memory")
+    )
+    return Gpu(
+        int(row["Device"]), row.get("device__attribute_display_name") or "unnamed GPU", row.get("CC"), sm_count, memory
+    )
