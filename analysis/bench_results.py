@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from torchflops.analysis.clocks import typical_clocks
-from torchflops.analysis.spans import Spans
+from torchflops.analysis.join.spans import Spans
 from torchflops.columns import NONE, Groups, Table
 from torchflops.trace import BenchCase, Trace, from_attributes
 

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from torchflops.analysis.formatting import percent, scaled, significant
 from torchflops.analysis.formulas.products import epilogue_flops
 from torchflops.analysis.formulas.work import Gemm
 from torchflops.analysis.hardware import Hardware
-from torchflops.analysis.layout import Block, Line
+from torchflops.analysis.render.formatting import percent, scaled, significant
+from torchflops.analysis.render.layout import Block, Line
 from torchflops.errors import TorchflopsError
 
 _BOOST_MARGIN = 1.2

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchflops.analysis import views
-from torchflops.analysis.formatting import scaled, time
-from torchflops.analysis.layout import Block, Data, Line, grid
 from torchflops.analysis.ledger import summed
 from torchflops.analysis.overview import judged_rows
+from torchflops.analysis.render.formatting import scaled, time
+from torchflops.analysis.render.layout import Block, Data, Line, grid
 from torchflops.analysis.report import Report
 from torchflops.errors import TorchflopsError
 
@@ -36,7 +36,7 @@ def compare(before: Report, after: Report) -> Data:
     # Another precision, back end or compiler can change the operator and leave the work the same.
     unmatched = {(side.category, key[1]): key for key, side in new.items() if side.flops and key[1]}
     for key, side in list(old.items()):
-        if side.flops and (twin := unmatched.pop((side.category, key[1]), None)):
+        if side.flops and (twin := unmatched.pop((side.category, key[1] or ""), None)):
             rows.append(_row(key[1], old.pop(key), new.pop(twin)))
     rows += [_row(key[1], side, None) for key, side in old.items()] + [
         _row(key[1], None, side) for key, side in new.items()

@@ -36,15 +36,15 @@ class Finding:
     estimated_saving_us: float
 
 
-def find(ledger: Table, idle_ns: float | None, is_benchmark: bool) -> list[dict[str, Any]]:
-    """`idle_ns` is the GPU's idle time, without the profiler's overhead where that is known."""
+def find(ledger: Table, idle_ns: float | None, profiled: bool, is_benchmark: bool) -> list[dict[str, Any]]:
+    """`idle_ns` is the GPU's idle time, which holds the profiler's overhead if `profiled`."""
     gpu = ledger[~ledger.kind.isin("cpu")]
     busy = float(gpu.busy_ns.sum())
     found = [*_misaligned(gpu)]
     if not is_benchmark:  # there, the slow way was asked for
         for rule in (_float32, _math_attention, _transposes, _matrix_vector, _copies, _communication):
             found += rule(gpu)
-        found += _idle(gpu, busy, idle_ns)
+        found += _idle(gpu, busy, idle_ns, profiled)
     found = [each for each in found if busy and each.estimated_saving_us * 1000 >= _WORTH_TELLING * busy]
     found.sort(key=lambda each: -each.estimated_saving_us)
     whole = busy + (idle_ns or 0)
@@ -97,7 +97,7 @@ def _float32(gpu: Table) -> Iterator[Finding]:
             change = 'with torch.autocast("cuda", torch.float16): ... This costs accuracy: a relative error near 4e-4, from 1e-6.'
         yield Finding(
             "fp32_on_cuda_cores",
-            "float32 runs on CUDA cores, and the tensor cores are idle",
+            "float32 runs on CUDA cores, not on the tensor cores",
             f"{counted(rows.launches.sum(), 'kernel')} took {_time(rows.duration_ns.sum())} at {_rate(rows)}; the "
             f"tensor cores' peak is {peak[slow].max():,.0f}.",
             change,
@@ -211,7 +211,7 @@ def _communication(gpu: Table) -> Iterator[Finding]:
         )
 
 
-def _idle(gpu: Table, busy_ns: float, idle_ns: float | None) -> Iterator[Finding]:
+def _idle(gpu: Table, busy_ns: float, idle_ns: float | None, profiled: bool) -> Iterator[Finding]:
     if not (busy_ns and idle_ns) or idle_ns < _IDLE_WORTH_TELLING * (busy_ns + idle_ns):
         return
     launches = int(gpu.launches.sum())
@@ -220,7 +220,8 @@ def _idle(gpu: Table, busy_ns: float, idle_ns: float | None) -> Iterator[Finding
         "idle",
         f"The GPU is idle {idle_ns / (busy_ns + idle_ns):.0%} of the time"
         + (": the run is launch-bound" * launch_bound),
-        f"{counted(launches, 'launch', 'launches')} averaged {_time(busy_ns / launches)}, with {_time(idle_ns / launches)} between them.",
+        f"{counted(launches, 'launch', 'launches')} averaged {_time(busy_ns / launches)}, with {_time(idle_ns / launches)} between them."
+        + " The profiler adds to that; `record --skip N` also times steps without it." * profiled,
         'model = torch.compile(model, mode="reduce-overhead"), a CUDA graph, or a larger batch.'
         if launch_bound
         else "Leave start-up out with --skip; load data with DataLoader(num_workers=4, pin_memory=True); avoid .item() in the loop.",

@@ -67,7 +67,10 @@ def device_of(index: int, is_gpu: bool, metadata: Metadata, chosen: Hardware | N
     chosen = chosen if chosen and chosen.is_cpu != is_gpu else None
     if not is_gpu:
         return Device(metadata.cpu or "CPU", False, chosen)
-    gpu = next((replace(each, index=0) for each in metadata.gpus if each.index == index), None)
+    # ROCm numbers a kernel's device in another way than it lists them, which does not matter if all are alike.
+    listed = [each for each in metadata.gpus if each.index == index] or metadata.gpus
+    kinds = {replace(each, index=0) for each in listed}
+    gpu = kinds.pop() if len(kinds) == 1 else None
     hardware = chosen or (identify(gpu) if gpu else None)
     return Device((gpu and gpu.name) or "unnamed GPU", True, hardware, gpu)
 

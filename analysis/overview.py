@@ -61,7 +61,12 @@ def overview(summary: Summary, notes: list[str], reference: ReferencePeak, job_g
         if bench
         else None,
         "gap": run_parts(judged, idle_ns),
-        "findings": find(ledger, _idle_in_steady_state(judged, step, idle_ns), bool(bench) or first.source == "ncu"),
+        "findings": find(
+            ledger,
+            _idle_in_steady_state(judged, step, idle_ns),
+            not (step and step["unprofiled_step_us"]),
+            bool(bench) or first.source == "ncu",
+        ),
     }
 
 

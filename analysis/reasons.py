@@ -5,6 +5,7 @@ from torchflops.errors import counted
 NO_SHAPES = "no shapes recorded"
 NO_ARGUMENTS = "no scalar arguments recorded"
 LAUNCHED_EARLIER = "launched before the trace began"
+LAUNCH_UNRECORDED = "launch not recorded"
 NO_OPERATORS = "no operators recorded"
 GRAPH_ELSEWHERE = "graph captured elsewhere"
 GRAPH_UNMATCHED = "graph replay not matched"
@@ -20,6 +21,7 @@ REMEDIES = {
     NO_SHAPES: "profile with record_shapes=True, or use `torchflops record`",
     NO_ARGUMENTS: "record again with torch 2.1 or newer, which saves strides, padding and flags",
     LAUNCHED_EARLIER: "call torch.cuda.synchronize() before the profiler starts, or use `torchflops record`",
+    LAUNCH_UNRECORDED: "this torch's profiler misses some kinds of launch; record with a newer one",
     NO_OPERATORS: "profile with ProfilerActivity.CPU too, or use `torchflops record`",
     GRAPH_ELSEWHERE: "let the capture happen under `torchflops record`, which follows it even before its window",
     GRAPH_UNMATCHED: "the replay fits no single capture, or has parallel branches; record once without graphs",

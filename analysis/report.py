@@ -126,7 +126,7 @@ class Report:
 
     def by(self, view: str, *, step: Steps = None, label: Labels = None) -> pd.DataFrame:
         """A view as a DataFrame: `precision`, `op`, `shape`, `kernel`, `launch`, `label`, `module`, `step`, `rank`, ..."""
-        from torchflops.analysis.export import to_frame
+        from torchflops.analysis.render.export import to_frame
 
         return to_frame(self.narrowed(step=step, label=label).table(view))
 
@@ -187,7 +187,7 @@ class Report:
 
     def plot(self, kind: str = "roofline", path: StrPath | None = None) -> Figure:
         """A matplotlib figure: `roofline`, `sizes`, `units`, `threads` or `time`. Saved as PNG or SVG if `path` is given."""
-        from torchflops.analysis.plots import draw, save
+        from torchflops.analysis.render.plots import draw, save
 
         figure = draw(self, kind)
         if path is not None:
@@ -196,7 +196,7 @@ class Report:
 
     def to_html(self, path: StrPath | None = None) -> str:
         """One self-contained page; also saved if `path` is given."""
-        from torchflops.analysis.page import render_page
+        from torchflops.analysis.render.page import render_page
 
         page = render_page(self)
         if path is not None:
@@ -204,12 +204,12 @@ class Report:
         return page
 
     def __repr__(self) -> str:
-        from torchflops.analysis.layout import report_blocks
-        from torchflops.analysis.text import as_text
+        from torchflops.analysis.render.layout import report_blocks
+        from torchflops.analysis.render.text import as_text
 
         return as_text(report_blocks(self.summary))
 
     def _repr_html_(self) -> str:
-        from torchflops.analysis.page import render_fragment
+        from torchflops.analysis.render.page import render_fragment
 
         return render_fragment(self)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from torchflops.analysis.attribution import attribute
 from torchflops.analysis.bench_results import bench_rows, measured_only
 from torchflops.analysis.clocks import nearest_samples, typical_clocks
 from torchflops.analysis.gap import with_gap
 from torchflops.analysis.hardware import Device, Hardware
-from torchflops.analysis.launches import join
+from torchflops.analysis.join.attribution import attribute
+from torchflops.analysis.join.launches import join
 from torchflops.analysis.ledger import DESCRIPTIONS, summed
 from torchflops.analysis.reasons import lost_kernels_note
 from torchflops.analysis.steps import Step, measure_steps, step_intervals

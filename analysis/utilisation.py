@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchflops.analysis.clocks import median_of
-from torchflops.analysis.context import PHASES
 from torchflops.analysis.formulas.work import BASES
 from torchflops.analysis.hardware import Device
+from torchflops.analysis.join.context import PHASES
 from torchflops.analysis.steps import Step
 from torchflops.analysis.summary import Process
 from torchflops.errors import TorchflopsError

@@ -1,13 +1,14 @@
 """The tables that users ask for with `--by`. A missing number is NaN or None."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from torchflops.analysis.context import PHASES
-from torchflops.analysis.counters import COUNTED_PAIRS
 from torchflops.analysis.gap import kernel_parts
+from torchflops.analysis.join.context import PHASES
+from torchflops.analysis.join.counters import COUNTED_PAIRS
 from torchflops.analysis.ledger import known_flops, peak_pct, ratio, summed, tflops
 from torchflops.analysis.summary import Summary
 from torchflops.columns import NONE, Array, Coded, Column, Groups, Table, apply
@@ -132,9 +133,10 @@ def _by_phase(ledger: Table, key: str) -> Table:
     groups = Groups.of(ledger.columns[key].distinct())
 
     def extra(_: Table) -> dict[str, Column]:
-        times = {f"{each}_us": groups.sum(ledger.duration_ns * ledger.phase.isin(each)) / 1000 for each in PHASES}
-        return times | {
-            f"{each}_flops": groups.sum(np.where(ledger.phase.isin(each), ledger.flops, 0)) for each in PHASES
+        inside = {phase: ledger.phase.isin(phase) for phase in PHASES}
+        return {
+            **{f"{phase}_us": groups.sum(ledger.duration_ns * rows) / 1000 for phase, rows in inside.items()},
+            **{f"{phase}_flops": groups.sum(np.where(rows, ledger.flops, 0)) for phase, rows in inside.items()},
         }
 
     return _grouped(ledger, key, extra=extra)
@@ -233,7 +235,7 @@ def rank_view(summary: Summary) -> Table:
         }
         for row in to_records(_grouped(ranks, "rank", extra=extra))
     ]
-    return from_records(sorted(records, key=lambda row: row["rank"]), ("rank", "flops", "duration_us"))
+    return from_records(sorted(records, key=itemgetter("rank")), ("rank", "flops", "duration_us"))
 
 
 def step_view(steps: list[dict[str, Any]], ledger: Table) -> Table:

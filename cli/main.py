@@ -1,5 +1,6 @@
 """The `torchflops` command. Each command imports what it needs, so that --help and `record` start light."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -32,6 +33,9 @@ app.command()(tools.devices)
 def main() -> None:
     # A recorded program runs outside typer, which would change how its exceptions and Ctrl-C end it.
     deferred: list[Callable[[], None]] = []
+    gc.set_threshold(
+        100_000, *(thresholds := gc.get_threshold())[1:]
+    )  # importing spends a fifth of its time collecting
     try:
         app(prog_name="torchflops", obj=deferred)
     except TorchflopsError as error:
@@ -41,6 +45,8 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except SystemExit:
         if not deferred:
+            gc.freeze()  # or exiting collects everything first
             raise
+    gc.set_threshold(*thresholds)
     for program in deferred:
         program()

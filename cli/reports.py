@@ -82,7 +82,7 @@ def analyze(
 def show_report(
     report: "Report", form: str | None, view: str | None = None, output: Path | None = None, top: int = _TABLE_ROWS
 ) -> None:
-    from torchflops.analysis.layout import report_blocks, view_blocks
+    from torchflops.analysis.render.layout import report_blocks, view_blocks
 
     if view:
         terminal.show(form, lambda: view_blocks(report, view, top), lambda: report.table(view), None, output)
@@ -112,7 +112,7 @@ def convert(
         read = read_trace(trace, progress=progress)
     terminal.warn(read.metadata.notes)
     if path.name.lower().endswith((".json", ".json.gz")):
-        from torchflops.analysis.chrome import chrome_chunks
+        from torchflops.analysis.render.chrome import chrome_chunks
 
         write_text(path, chrome_chunks(read), overwrite=force)
     else:

@@ -86,8 +86,8 @@ def show(
     output: Path | None = None,
 ) -> None:
     """The blocks for reading, the table as CSV, and as JSON the data or else the table's records."""
-    from torchflops.analysis import export
-    from torchflops.analysis.text import as_text
+    from torchflops.analysis.render import export
+    from torchflops.analysis.render.text import as_text
 
     if form == "csv":
         emit(export.csv_chunks(table()), output)

@@ -35,7 +35,7 @@ def calc(
 
 def devices(form: FormatOption = None) -> None:
     """List the dense peaks that torchflops knows, and what is in this machine."""
-    from torchflops.analysis.device_list import device_blocks, device_rows
+    from torchflops.analysis.render.device_list import device_blocks, device_rows
     from torchflops.analysis.views import from_records
     from torchflops.host import cpu_name, installed_gpus
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +21,7 @@ Array = NDArray[Any]
 
 NONE = -1
 """An absent integer or row."""
+_FEW_CODES = 6  # comparing with each is quicker than a look-up
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Coded(Generic[T]):
     def concat(columns: Sequence[Coded[U]]) -> Coded[U]:
         merged = Coded.of(value for column in columns for value in column.values)
         starts = np.cumsum([0, *(len(column.values) for column in columns)])
-        parts = [merged.codes[start:][column.codes] for start, column in zip(starts, columns, strict=False)]
+        parts = [merged.codes[start:].take(column.codes) for start, column in zip(starts, columns, strict=False)]
         return Coded(np.concatenate(parts), merged.values)
 
     def __len__(self) -> int:
@@ -61,31 +63,43 @@ class Coded(Generic[T]):
 
     def used(self) -> Coded[T]:
         """The same column without the values that no row holds."""
-        held = np.zeros(len(self.values), bool)
-        held[self.codes] = True
-        if held.all():
+        if len(self._held) == len(self.values):
             return self
-        return Coded(
-            (np.cumsum(held, dtype=np.int32) - 1)[self.codes], [self.values[i] for i in indices(held).tolist()]
-        )
+        renumbered = np.zeros(len(self.values), np.int32)
+        renumbered[self._held] = np.arange(len(self._held))
+        return Coded(renumbered.take(self.codes), [self.values[code] for code in self._held])
+
+    @cached_property
+    def _held(self) -> list[int]:
+        held: list[int] = indices(np.bincount(self.codes)).tolist()
+        return held
 
     def distinct(self) -> Coded[T]:
         """The same column, in which equal values have equal codes."""
-        return Coded.concat([self.used()])
+        used = self.used()
+        return used if len(set(used.values)) == len(used.values) else Coded.concat([used])
 
     def map(self, function: Callable[[T], U]) -> Coded[U]:
         used = self.used()
         return Coded(used.codes, [function(value) for value in used.values])
 
     def array(self, dtype: Any = object) -> Array:
-        values: Array = np.fromiter(self.values, dtype, len(self.values))[self.codes]
+        values: Array = np.fromiter(self.values, dtype, len(self.values)).take(self.codes)
         return values
 
     def test(self, predicate: Callable[[T], object]) -> Array:
-        return self.map(lambda value: bool(predicate(value))).array(bool)
+        return self._has_code([code for code in self._held if predicate(self.values[code])])
 
     def isin(self, *wanted: object) -> Array:
-        return Coded(self.codes, [value in wanted for value in self.values]).array(bool)
+        return self._has_code([code for code, value in enumerate(self.values) if value in wanted])
+
+    def _has_code(self, codes: list[int]) -> Array:
+        if len(codes) > _FEW_CODES:
+            return mask_of(np.array(codes), len(self.values)).take(self.codes)
+        found = np.zeros(len(self), bool)
+        for code in codes:
+            found |= self.codes == code
+        return found
 
     def replace(self, rows: Array, other: Coded[U]) -> Coded[T | U]:
         codes = self.codes.copy()

@@ -1,16 +1,19 @@
 """Runs a function over a stream of items on this machine's cores."""
 
+import mmap
 import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
-from typing import TypeVar
+from itertools import chain, cycle, islice
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_FEW_ITEMS = 4
+_FEW_ITEMS = 6
+_SLOT_BYTES = 2**21
+_inherited: list[Callable[[Any], Any]] = []
 
 
 def available_workers() -> int:
@@ -22,9 +25,12 @@ def available_workers() -> int:
 
 
 def ordered_map(function: Callable[[T], U], items: Iterable[T], workers: int, few: int = _FEW_ITEMS) -> Iterator[U]:
-    """Like `map`, holding only a few items at a time. Up to `few` items are not worth starting processes for."""
+    """Like `map`, holding only a few items at a time. Up to `few` items are not worth starting processes for.
+
+    Workers inherit the function, so it need not be one that pickles.
+    """
     items = iter(items)
-    first = list(islice(items, few + 1))
+    first = list(islice(items, min(few + 1, _in_flight(workers))))
     if workers == 1 or len(first) <= few:
         yield from map(function, chain(first, items))
         return
@@ -33,10 +39,34 @@ def ordered_map(function: Callable[[T], U], items: Iterable[T], workers: int, fe
     from multiprocessing import get_context
 
     running: deque[Future[U]] = deque()
-    with ProcessPoolExecutor(workers, get_context("fork")) as pool:
+    with ProcessPoolExecutor(workers, get_context("fork"), _inherited.append, (function,)) as pool:
         for item in chain(first, items):
-            running.append(pool.submit(function, item))
-            if len(running) > 2 * workers:
+            running.append(pool.submit(_call_inherited, item))
+            if len(running) == _in_flight(workers):
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def map_buffers(function: Callable[[bytes | memoryview], U], buffers: Iterable[bytes], workers: int) -> Iterator[U]:
+    """Hands the buffers over in shared memory: a pipe would cost a third as much as decoding them does."""
+    if workers == 1:
+        return map(function, buffers)
+    shared = memoryview(mmap.mmap(-1, _in_flight(workers) * _SLOT_BYTES))
+
+    def placed(start: int, buffer: bytes) -> bytes | slice:
+        if len(buffer) > _SLOT_BYTES:
+            return buffer
+        shared[start : start + len(buffer)] = buffer
+        return slice(start, start + len(buffer))
+
+    items = map(placed, cycle(range(0, len(shared), _SLOT_BYTES)), buffers)
+    return ordered_map(lambda item: function(shared[item] if isinstance(item, slice) else item), items, workers)
+
+
+def _in_flight(workers: int) -> int:
+    return 4 * workers
+
+
+def _call_inherited(item: Any) -> Any:
+    return _inherited[-1](item)

@@ -75,9 +75,8 @@ def read_parquet(file: IO[bytes]) -> Trace:
 
 
 def _metadata(keys: dict[bytes, bytes]) -> Metadata:
-    if _KEY.encode() in keys:
-        fields = msgspec.json.decode(keys[_KEY.encode()], type=dict)
-    elif not (fields := msgspec.json.decode(keys.get(_PANDAS_KEY.encode(), b"{}"), type=dict).get(_KEY)):
+    saved_by_pandas = msgspec.json.decode(keys.get(_PANDAS_KEY.encode(), b"{}"), type=dict)
+    if not (fields := msgspec.json.decode(keys.get(_KEY.encode(), b"null")) or saved_by_pandas.get(_KEY)):
         raise TorchflopsError(
             "not a torchflops trace: the Parquet file lacks the 'torchflops' metadata that names the format and "
             "the device. If another tool saved it again, copy that metadata from the original."

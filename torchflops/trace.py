@@ -24,7 +24,7 @@ TEXT_COLUMNS = (
     "block",
     "attributes",
 )
-INTEGER_COLUMNS = {
+INTEGER_COLUMNS: dict[str, Any] = {
     "start_ns": np.int64,
     "duration_ns": np.int64,
     "thread": np.int64,

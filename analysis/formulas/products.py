@@ -1,5 +1,6 @@
 """The GEMM family."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -9,11 +10,8 @@ from torchflops.analysis.formulas.registry import Function, formula
 from torchflops.analysis.formulas.work import Gemm, Work, unknown
 
 
-def product(*names: str) -> Any:
-    def register(function: Function) -> Function:
-        return formula("matmul", *names, yields_to_inner=True)(function)
-
-    return register
+def product(*names: str) -> Callable[[Function], Function]:
+    return formula("matmul", *names, yields_to_inner=True)
 
 
 def epilogue_flops(outputs: int, alpha: complex, beta: complex) -> int:
@@ -41,7 +39,7 @@ def multiply(a: Tensor, b: Tensor, *_: Any, alpha: Any = 1, beta: Any = 0) -> Wo
     if any(each.shape and each.strides == () for each in (a, b)):
         return unknown(reasons.NO_MODEL)
     *batch, m, k = a.shape if len(a.shape) > 1 else (1, *a.shape)
-    *_, inner, n = b.shape if len(b.shape) > 1 else (*b.shape, 1)
+    inner, n = b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1)
     if k != inner:
         return Work()  # the call raised
     packed = 2 if a.dtype.endswith("_x2") else 1

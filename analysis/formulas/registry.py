@@ -22,7 +22,7 @@ class Call(NamedTuple):
 
 
 class Formula(NamedTuple):
-    count: Callable[[Call], Work]
+    work: Callable[[Call], Work]
     category: str
     yields_to_inner: bool = False
     """A product gives way to the products inside it; other operators own whatever runs inside them."""
@@ -117,7 +117,7 @@ def work_of(
         if dims is None:
             return unknown(reasons.NO_SHAPES)._replace(category=known.category) if known else Work()
         arguments = parse_arguments(dims, types, values, strides)
-        work = known.count(Call(name, arguments, from_attributes(attributes))) if known else None
+        work = known.work(Call(name, arguments, from_attributes(attributes))) if known else None
         if work and work.flops < 0:
             raise ValueError("negative work")
         tensors = [tensor for tensor in tensors_in(arguments) if tensor.shape]
@@ -129,7 +129,7 @@ def work_of(
         )
     except NotRecordedError:
         reason = reasons.NO_ARGUMENTS
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         reason = reasons.UNREADABLE
     if known or category == "region":
         return unknown(reason)._replace(category=known.category if known else "other")

@@ -5,6 +5,7 @@ kernel's source. A stock trace has the buffers alone, so there a count needs the
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -21,7 +22,7 @@ def _count(call: Call) -> Work:
     tensors = tensors_in(call.arguments)
     if "KV_LEN" in source.constants:
         work = _attention_from_source(source)
-    elif "arg_A" in source.parameters:
+    elif "M" in source.constants and source.operands:
         work = _product_from_source(source, batches=call.arguments[-2])
     elif "flex_" in call.name and len(tensors) > 6:
         work = _attention_from_buffers(tensors, backward="backward" in call.name)
@@ -40,6 +41,8 @@ class _Source:
     def __init__(self, call: Call) -> None:
         self.parameters: dict[str, Any] = dict(zip(call.attributes.get("parameters", ()), call.arguments, strict=False))
         self.constants: dict[str, str] = call.attributes.get("constants", {})
+        # Operands that are views of one buffer share a parameter.
+        self.operands: list[Tensor] = [value for name, value in self.parameters.items() if name.startswith("arg_")]
 
     def size(self, name: str) -> int:
         """A constant is a number, or a sum of products of numbers, dynamic sizes and other constants."""
@@ -56,7 +59,7 @@ class _Source:
 
 
 def _product_from_source(source: _Source, batches: int) -> Work:
-    a, b = source.parameters["arg_A"], source.parameters["arg_B"]
+    a, b = source.operands[0], source.operands[-1]
     k = 2 * source.size("K1") if "K1" in source.constants else source.size("K")  # K1: the sum of two products
     batch = source.size("BATCH") if "BATCH" in source.constants else batches
     return gemm_work(Gemm(batch, source.size("M"), source.size("N"), k), a, b)._replace(bytes=None, layout=None)
@@ -66,8 +69,8 @@ def _attention_from_source(source: _Source) -> Work:
     batch = source.size("ZQ" if "ZQ" in source.constants else "Z")
     pairs = batch * prod(map(source.size, ("HQ", "Q_LEN", "KV_LEN")))
     head_sizes = source.size("QK_HEAD_DIM") + source.size("V_HEAD_DIM")
-    work = attention_work(pairs, head_sizes, backward="arg_DO" in source.parameters, exact=False)
-    return work._replace(dtype=source.parameters["arg_Q"].dtype)
+    work = attention_work(pairs, head_sizes, backward="DO" in source.constants, exact=False)
+    return work._replace(dtype=source.operands[0].dtype)
 
 
 def _attention_from_buffers(tensors: list[Tensor], backward: bool) -> Work:
@@ -91,7 +94,7 @@ def _product_from_buffers(tensors: list[Tensor], batches: int) -> Work:
     """The operands are the first two tensors, or follow a bias. The output is the last."""
     fits = {
         gemm.flops: gemm_work(gemm, a, b)._replace(layout=None)
-        for a, b in zip(tensors[:2], tensors[1:-1], strict=False)
+        for a, b in pairwise(tensors[:-1][:3])
         for m, k in _as_matrices(a, batches)
         for n, inner in _as_matrices(b, batches)
         if k == inner and a.dtype == b.dtype and batches * m * n == tensors[-1].numel

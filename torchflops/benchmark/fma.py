@@ -1,7 +1,6 @@
 """A kernel of nothing but fused multiply-adds, whose result is checked, so that no compiler can delete its loop."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -17,7 +16,9 @@ _ROUNDS = 128
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def fma_chains(values: Any, factors: Any, rounds: Any, CHAINS: tl.constexpr, UNROLLED: tl.constexpr) -> None:
+def fma_chains(
+    values: tl.tensor, factors: tl.tensor, rounds: tl.int32, CHAINS: tl.constexpr, UNROLLED: tl.constexpr
+) -> None:
     lanes = tl.program_id(0) * CHAINS + tl.arange(0, CHAINS)
     scale, step = tl.load(factors), tl.load(factors + 1)
     value = (lanes % 1000).to(scale.dtype)

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from torchflops.analysis.formatting import size
+from torchflops.analysis.render.formatting import size
 from torchflops.benchmark.plan import EIGHT_BIT
 from torchflops.trace import BenchCase
 

@@ -114,8 +114,8 @@ class Sweep:
             [None, *(("pageable", "pinned") if self.transfers and not on_cpu else ())],
             self.precisions,
             self.shapes or [Shape(n, n, n) for n in default_sizes],
-            self.batches or [None],
-            self.layouts or [None],
+            self.batches or [0],
+            self.layouts or [""],
             (self.threads or [default_threads]) if on_cpu else [None],
         )
         cases = (

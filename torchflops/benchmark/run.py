@@ -120,7 +120,7 @@ def _devices(choices: Choices, place: Place) -> list[str]:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     names = [str(each).lower() for each in plan.listed(choices)] or ["cuda" if gpus else "cpu"]
     devices = []
-    for name in (each for name in names for each in (("cpu", "cuda") if name == "both" else (name,))):
+    for name in ",".join(names).replace("both", "cpu,cuda").split(","):
         if not re.fullmatch(r"cpu|cuda(:\d{1,4})?", name):
             raise TorchflopsError(f"unknown device {name!r}; choose cpu, cuda, cuda:N or both")
         name = f"cuda:{place.local_rank % max(gpus, 1)}" if name == "cuda" else name

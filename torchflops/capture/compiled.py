@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch._C._autograd import _record_function_with_args_enter, _record_function_with_args_exit
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
@@ -94,11 +95,11 @@ def watch_triton(undo: ExitStack) -> None:
                 else None
                 for each in args
             )
-            handle = torch.autograd._record_function_with_args_enter(label, *arguments)
+            handle = _record_function_with_args_enter(label, *arguments)
             try:
                 return run(kernel, *args, **kwargs)
             finally:
-                torch.autograd._record_function_with_args_exit(handle)
+                _record_function_with_args_exit(handle)
 
         patch(undo, module.CachingAutotuner, "run", marked_run)
         patch(undo, module, "autograd_profiler", SimpleNamespace(_is_profiler_enabled=False))

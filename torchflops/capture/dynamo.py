@@ -1,13 +1,17 @@
 """Keeps torch.compile away from our observers, so that recording changes nothing that it compiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any, TypeVar
 
 from torch._C._dynamo import eval_frame
 
+from torchflops.capture.patching import patch, when_imported
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-active_compiler: Callable[[], object] = eval_frame.get_eval_frame_callback  # type: ignore[attr-defined]
+active_compiler: Callable[[], object] = eval_frame.get_eval_frame_callback
 """Not None inside a call of a compiled function."""
 
 
@@ -25,3 +29,24 @@ def _skipping(function: Function, callees: Any) -> Function:
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def patch_unseen(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    """A patch that is lifted while Dynamo loads or traces, so that it is in no graph and no guard."""
+    original = vars(owner)[name]
+
+    @contextmanager
+    def lifted() -> Iterator[None]:
+        with ExitStack() as restore:
+            if vars(owner)[name] is replacement:
+                setattr(owner, name, original)
+                restore.callback(lambda: in_force and setattr(owner, name, replacement))
+            yield
+
+    def lift_while_tracing(dynamo: ModuleType) -> None:
+        patch(undo, dynamo.convert_frame, "_compile", lifted()(dynamo.convert_frame._compile))
+
+    in_force = [True]
+    patch(undo, owner, name, replacement)
+    undo.callback(in_force.clear)
+    when_imported(undo, "torch._dynamo", lift_while_tracing, during=lifted)

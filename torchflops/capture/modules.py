@@ -19,8 +19,7 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling
 
 from torchflops import markers
-from torchflops.capture.dynamo import active_compiler, transparent
-from torchflops.capture.patching import patch
+from torchflops.capture.dynamo import active_compiler, patch_unseen, transparent
 
 
 class _Depth(threading.local):
@@ -59,7 +58,7 @@ class ModuleWatcher:
             finally:
                 depth.inside = not outermost
 
-        patch(undo, nn.Module, "__call__", call)
+        patch_unseen(undo, nn.Module, "__call__", call)
         undo.callback(setattr, self, "_watching", False)  # torch.compile(model) keeps the bound wrapper
 
     def _learn(self, module: nn.Module, frame: FrameType | None) -> tuple[ref[nn.Module], str, bool]:

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -25,19 +25,24 @@ def before(undo: ExitStack, owner: Any, name: str, observe: Callable[..., object
     patch(undo, owner, name, observed)
 
 
-def when_imported(undo: ExitStack, name: str, then: Callable[[ModuleType], object]) -> None:
-    """Calls `then` with the module: now if it is loaded, or else as soon as the program imports it."""
+def when_imported(
+    undo: ExitStack,
+    name: str,
+    then: Callable[[ModuleType], object],
+    during: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """Calls `then` with the module: now if it is loaded, or else after the program imports it inside `during()`."""
     if name in sys.modules:
         then(sys.modules[name])
         return
-    finder = _ImportWatcher(name, then)
+    finder = _ImportWatcher(name, then, during)
     sys.meta_path.insert(0, finder)
     undo.callback(finder.remove)
 
 
 class _ImportWatcher:
-    def __init__(self, name: str, then: Callable[[ModuleType], object]) -> None:
-        self._name, self._then, self._searching = name, then, False
+    def __init__(self, name: str, then: Callable[[ModuleType], object], during: Callable[[], Any]) -> None:
+        self._name, self._then, self._during, self._searching = name, then, during, False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
@@ -51,8 +56,9 @@ class _ImportWatcher:
             execute = loader.exec_module
 
             def execute_and_tell(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
+                vars(loader).pop("exec_module", None)
+                with self._during():
+                    execute(module)
                 if self in sys.meta_path:
                     self.remove()
                     self._then(module)

@@ -12,10 +12,12 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 import torch
+from torch._C._autograd import DeviceType
 from torch._C._profiler import _TensorMetadata
 
-from torchflops.analysis.operators import counted_operators
-from torchflops.analysis.spans import Spans
+from torchflops.analysis.join.attribution import STARTS_GPU_WORK
+from torchflops.analysis.join.operators import counted_operators
+from torchflops.analysis.join.spans import Spans
 from torchflops.capture.machine import visible_gpus, with_machine
 from torchflops.columns import NONE, Array, Coded, Table, indices, lookup, mask_of, take
 from torchflops.errors import TorchflopsError
@@ -26,6 +28,7 @@ from torchflops.parquet import write_parquet
 from torchflops.trace import Trace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]")
+_PYTHON_FRAME = re.compile(r"nn\.Module: |<built-in |.*\(\d+\): ")
 _HOST_SPANS = ("op", "label", "region", "module", "bench", "capture", "replay")
 
 
@@ -99,7 +102,7 @@ def _as_chrome_events(results: Any) -> Iterator[dict[str, Any]]:
     """What the export would have held, less the grids, strides and copy sizes, which only it has."""
     for event in results.events():
         name, arguments = event.name(), dict[str, Any]()
-        if event.device_type() != torch.autograd.DeviceType.CPU:
+        if event.device_type() != DeviceType.CPU:
             kinds = {"Memcpy": "gpu_memcpy", "Memset": "gpu_memset"}
             category = "gpu_user_annotation" if event.is_user_annotation() else kinds.get(name[:6], "kernel")
             arguments = {
@@ -109,7 +112,7 @@ def _as_chrome_events(results: Any) -> Iterator[dict[str, Any]]:
             }
         elif _RUNTIME_CALL.match(name) and not event.is_user_annotation():
             category, arguments = "cuda_runtime", {"correlation": event.correlation_id()}
-        elif event.is_python_function():
+        elif _PYTHON_FRAME.match(name):
             category = "python_function"
         else:
             category = "user_annotation" if event.is_user_annotation() else "cpu_op"
@@ -146,11 +149,7 @@ def _completed(trace: Trace, results: Any) -> Trace:
 
     names = events.name
     if (is_label := events.category.isin("label")).any():  # the export rewrites backslashes and other letters
-        labels = [
-            event
-            for event in recorded
-            if event.is_user_annotation() and event.device_type() == torch.autograd.DeviceType.CPU
-        ]
+        labels = [event for event in recorded if event.is_user_annotation() and event.device_type() == DeviceType.CPU]
         rows = rows_of([event.correlation_id() for event in labels])
         plain = take(is_label, rows, False)
         names = names.replace(rows[plain], Coded.of(event.name() for event in labels)[plain]).distinct()
@@ -163,7 +162,7 @@ def _completed(trace: Trace, results: Any) -> Trace:
 def _tensor_devices(events: Table, host: Array, results: Any) -> dict[int, str]:
     """For counted operators that launched nothing: the CPU computed them, or they had no data to compute on."""
     counted = counted_operators(events)
-    launches = indices(events.category.isin("runtime") & events.name.test(lambda name: "Launch" in name))
+    launches = indices(events.category.isin("runtime") & events.name.test(STARTS_GPU_WORK.search))
     rows = counted.rows[~mask_of(counted.around(launches), len(events))[counted.rows]]
     rows = rows[events.category[rows].isin("op")]
     if not len(rows):
@@ -188,4 +187,6 @@ def _device_of(tensors: list[_TensorMetadata]) -> str:
         for each in tensors
     ):
         return "meta"
+    if not all(all(each.sizes) for each in tensors[:2]):
+        return "empty"
     return next((each.device.type for each in tensors if each.device.type != "cpu"), "cpu")

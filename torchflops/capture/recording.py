@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from msgspec.structs import replace
 
-from torchflops.analysis.attribution import lost_launches
+from torchflops.analysis.join.attribution import attribute
 from torchflops.analysis.reasons import lost_kernels_note
 from torchflops.capture import children, compiled, threads, watchdog
 from torchflops.capture.dynamo import never_compiled
@@ -130,7 +130,9 @@ class Recording:
         before(
             undo, os, "_exit", lambda status: self._finish("The program ended early with os._exit." if status else None)
         )
-        watchdog.save_when_terminated(self._handlers, lambda: self._finish("The program was ended early by SIGTERM."))
+        watchdog.save_when_terminated(
+            self._handlers, lambda: self._busy, lambda: self._finish("The program was ended early by SIGTERM.")
+        )
         watchdog.start_watchdog(self._handlers, lambda: self._due() is not None, self._act_if_due)
 
     @contextmanager
@@ -245,7 +247,9 @@ class Recording:
         metadata = with_machine(trace.metadata, "record", self._place)
         trace = Trace(events, replace(metadata, complete=not notes, notes=notes, steps=self._steps.timings(recorded)))
         write_parquet(trace, self.path, overwrite=self._overwrite)
-        lost = len(lost_launches(events))  # the analysis finds these by itself, so the file need not say so
+        lost = (
+            len(attribute(trace).lost_launches) if trace.metadata.gpus else 0
+        )  # the analysis finds these by itself, so the file need not say so
         trace.metadata.notes = notes + [lost_kernels_note(lost)] * bool(lost)
         if self._announce:
             self._announce(self.path, trace)

@@ -4,8 +4,10 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch._C._autograd import _toggle_collection_dynamic
 from torch._C._profiler import ProfilerActivity, _ExperimentalConfig
 from torch.autograd import profiler
 
@@ -37,6 +39,7 @@ class Session:
     """Creating one prepares the profiler, which is what a schedule's warm-up does."""
 
     def __init__(self, use_gpu: bool = True) -> None:
+        self._profile: Any
         self._profile = OwnProfile(
             use_device="cuda" if use_gpu and torch.cuda.is_available() else None,
             use_kineto=True,
@@ -67,10 +70,7 @@ class Session:
         if not self._sampler:
             self.start()  # torch has no other way out of a prepared profiler
         assert self._sampler
-        if any(not thread.name.startswith("torchflops") for thread in threading.enumerate()[1:]) or _off_main_thread():
-            # torch frees its buffers without waiting for other threads, which may be writing to them.
-            torch.autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU})
-            time.sleep(0.02)
+        _stop_other_threads_recording()
         try:
             synchronize()
             if self._profile.use_device:
@@ -84,8 +84,18 @@ class Session:
         return Trace(Table.concat([trace.events, samples]), trace.metadata)
 
 
-def _off_main_thread() -> bool:
-    return threading.current_thread() is not threading.main_thread()
+def _stop_other_threads_recording() -> None:
+    """torch frees its buffers without waiting for other threads, which may still be writing to them."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    if all(thread.name.startswith("torchflops") for thread in others):
+        return
+    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)  # it logs a warning about timelines, which does not apply when it is about to stop
+        try:
+            _toggle_collection_dynamic(False, {ProfilerActivity.CPU})
+        finally:
+            os.dup2(stderr.fileno(), 2)
+    time.sleep(0.02)
 
 
 def joined(traces: Sequence[Trace]) -> Trace:

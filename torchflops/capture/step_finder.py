@@ -7,17 +7,18 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 from torch._C._profiler import _RecordFunctionFast
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from torchflops import markers
-from torchflops.capture.dynamo import never_compiled
+from torchflops.capture.dynamo import never_compiled, patch_unseen
 from torchflops.capture.modules import ModuleWatcher
-from torchflops.capture.patching import before
+from torchflops.capture.patching import before, when_imported
 from torchflops.columns import Table, indices
 from torchflops.trace import StepTiming, from_attributes
 
@@ -49,6 +50,7 @@ class StepFinder:
         self._series = {source: _Series() for source in SOURCES}
         self._called: set[int] = set()
         self._optimizer: int | None = None
+        self._optimizer_is_compiled = False
         self._lock = threading.RLock()
         self._modules = ModuleWatcher(undo, self.outermost_call)
         if controls_window:  # a window cannot wait for the first optimizer step to learn that there is one
@@ -57,17 +59,27 @@ class StepFinder:
                 self._prefer(OPTIMIZER)
 
         @never_compiled
-        def after_step(optimizer: Optimizer, *_: object) -> None:
-            if not torch.compiler.is_compiling():
-                self._optimizer = self._optimizer or id(optimizer)  # of several, one marks the steps
-                self.captured_optimizer = self.capturing
-                if self._optimizer == id(optimizer):
-                    self.advance(OPTIMIZER)
+        def after_step(optimizer: Optimizer) -> None:
+            self._optimizer = self._optimizer or id(optimizer)  # of several, one marks the steps
+            self.captured_optimizer = self.capturing
+            if self._optimizer == id(optimizer):
+                self.advance(OPTIMIZER)
 
-        undo.enter_context(register_optimizer_step_post_hook(after_step))
+        # torch calls this empty method after each step. Compiled code would guard on a registered hook.
+        patch_unseen(undo, Optimizer, "_optimizer_step_code", after_step)
+        when_imported(
+            undo, "torch._dynamo", lambda dynamo: before(undo, dynamo.convert_frame, "_compile", self._on_compile)
+        )
+
+    def _on_compile(self, code: CodeType, *_: object, **__: object) -> None:
+        """A compiled optimizer's steps cannot be seen."""
+        if code.co_filename == Optimizer.profile_hook_step.__code__.co_filename:
+            self._optimizer_is_compiled = True
+            self.source = MODULE if self.source == OPTIMIZER else self.source
 
     def _prefer(self, source: str) -> None:
-        self.source = min(self.source, source, key=SOURCES.index)
+        if not (source == OPTIMIZER and self._optimizer_is_compiled):
+            self.source = min(self.source, source, key=SOURCES.index)
 
     def outermost_call(self, key: int, shape: object) -> None:
         """A step begins when something is called that has already been called in this one."""

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from torchflops.analysis.spans import Spans
+from torchflops.analysis.join.spans import Spans
 from torchflops.capture.patching import patch
 from torchflops.columns import NONE, Coded, Table, indices
 

@@ -12,7 +12,7 @@ from typing import Any
 from torchflops.capture.dynamo import never_compiled
 
 _POLL_S = 0.01
-_PATIENCE_S = 1.0
+_PATIENCE_S = 0.2
 _NUDGE = signal.SIGURG  # ignored by default, and only ever simulated
 
 
@@ -34,10 +34,14 @@ def start_watchdog(undo: ExitStack, is_due: Callable[[], bool], act: Callable[[]
     threading.Thread(target=watch, name="torchflops-watchdog", daemon=True).start()
 
 
-def save_when_terminated(undo: ExitStack, save: Callable[[], None]) -> None:
+def save_when_terminated(undo: ExitStack, is_busy: Callable[[], bool], save: Callable[[], None]) -> None:
     """After saving, the signal does what it would have done. A program with its own handler ends in its own way."""
 
     def save_and_end(number: int) -> None:
+        if is_busy():  # perhaps saving already
+            threading.Timer(_PATIENCE_S, os.kill, (os.getpid(), number)).start()
+            return
+        signal.signal(number, signal.SIG_IGN)
         try:
             save()
         finally:

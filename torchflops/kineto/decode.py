@@ -90,7 +90,7 @@ _decode_document = msgspec.json.Decoder(_Document, strict=False).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def decode_batch(text: bytes) -> Batch:
+def decode_batch(text: bytes | memoryview) -> Batch:
     try:
         document = _parse(text)
         if document.events is None:
@@ -103,12 +103,12 @@ def decode_batch(text: bytes) -> Batch:
         raise TorchflopsError(f"not a valid trace: {error}") from None
 
 
-def _parse(text: bytes) -> _Document:
+def _parse(batch: bytes | memoryview) -> _Document:
     try:
-        return _decode_document(text)
+        return _decode_document(batch)
     except ValueError as error:
         failure = error
-    for text in repairs(text):  # noqa: B020
+    for text in repairs(bytes(batch)):
         try:
             return _decode_document(text)
         except ValueError as error:

@@ -11,7 +11,7 @@ from torchflops.columns import NONE, Coded, Table, apply, indices
 from torchflops.errors import TorchflopsError
 from torchflops.kineto.batches import batches
 from torchflops.kineto.decode import Arguments, decode_batch
-from torchflops.parallel import ordered_map
+from torchflops.parallel import map_buffers
 from torchflops.trace import (
     DEVICE_CATEGORIES,
     INTEGER_COLUMNS,
@@ -46,7 +46,7 @@ _ATTRIBUTES = Arguments.__struct_fields__[Arguments.__struct_fields__.index("reg
 
 def read_kineto(file: IO[bytes], workers: int = 1) -> Trace:
     tables, facts, events_read = [], {}, 0
-    for batch in ordered_map(decode_batch, batches(file), workers):
+    for batch in map_buffers(decode_batch, batches(file), workers):
         tables.append(batch.events)
         facts.update(batch.facts)
         if (events_read := events_read + len(batch.events)) > MAX_EVENTS:
@@ -73,10 +73,8 @@ def _events(decoded: Table, base_ns: int) -> Table:
         return arguments.map(lambda each: _integer(getattr(each, name))).array(INTEGER_COLUMNS[name])
 
     def compact_json(name: str) -> Coded[str | None]:
-        raw = arguments.map(lambda each: bytes(getattr(each, name))).distinct()
-        return raw.map(
-            lambda text: None if text == b"null" else msgspec.json.format(text, indent=-1).decode("utf-8", "replace")
-        )
+        raw = arguments.map(lambda each: str(getattr(each, name), "utf-8", "replace")).distinct()
+        return raw.map(lambda text: None if text == "null" else msgspec.json.format(text, indent=-1))
 
     attributes = arguments.map(_attributes)
     marked = indices(identity.test(lambda each: each[3]))
@@ -103,6 +101,8 @@ def _identity(category: str | None, name: str | None, thread: int | str | None) 
         thread = int(thread) if thread.isdecimal() else zlib.crc32(thread.encode())
     category = "memory" if name == "[memory]" else _CATEGORIES.get(category, category)
     marker = markers.decode(name) if category in ("op", "label") else None
+    if category == "gpu_user_annotation" and (echo := markers.decode(name)):
+        name = echo[1]
     category, name, attributes = marker or (category, name, {})
     return category, name, NONE if thread is None else thread % 2**63, attributes
 

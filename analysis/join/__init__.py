@@ -1,0 +1,1 @@
+"""From a trace to the launch table: attribute, count, classify."""

@@ -1,0 +1,100 @@
+"""Links everything that ran to the operator that asked for it."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchflops.analysis import reasons
+from torchflops.analysis.join.graphs import (
+    GRAPH_LAUNCH,
+    KERNEL_LAUNCH,
+    captured_launches,
+    describe_captures,
+    match_replays,
+)
+from torchflops.analysis.join.operators import counted_operators, host_work
+from torchflops.analysis.join.spans import Spans
+from torchflops.columns import NONE, Array, Coded, Groups, Table, indices, lookup, mask_of, take
+from torchflops.trace import DEVICE_CATEGORIES, Trace
+
+STARTS_GPU_WORK = re.compile(r"Launch|Memcpy|Memset")
+
+
+@dataclass(frozen=True)
+class Attribution:
+    rows: Table
+    """One row for each thing that ran, in order of time. `call` numbers the operator calls, and `reason` says
+    what stands in the way of a count. The rest are rows of the trace:
+
+    event     the kernel, the copy, or the operator that the host computed
+    launch    the host event that started it
+    origin    the same, except in a graph replay, where it is the launch seen at capture
+    operator  the counted operator around the origin, or else the innermost
+    """
+    lost_launches: Array
+    """Launches whose kernels are not in the trace, and operators whose launches are not."""
+
+
+def attribute(trace: Trace) -> Attribution:
+    events = trace.events
+    on_device = indices(events.category.isin(*DEVICE_CATEGORIES))
+    calls = indices(events.category.isin("runtime"))
+    # By `correlation` alone: `External id` means different things in different torch versions, and a runtime call
+    # that Kineto does not know is named INVALID.
+    launch = take(calls, lookup(events.correlation[calls], events.correlation[on_device]))
+    runtime = calls[events.name[calls].test(STARTS_GPU_WORK.search) | mask_of(launch, len(events))[calls]]
+    first_call = events.correlation[calls].min(initial=np.iinfo(np.int64).max)
+    unlinked = (launch == NONE) & (events.correlation[on_device] > first_call)
+    counted, innermost = counted_operators(events), Spans(events, events.category.isin("op"))
+
+    silent = _silent_launches(events)
+    captured = captured_launches(events, silent)
+    captures, host = (
+        describe_captures(events, captured, counted, innermost),
+        host_work(trace, counted, runtime, bool(unlinked.any())),
+    )
+    never_ran = np.concatenate([silent[:0], *captured.values()])
+    lost = np.concatenate([silent[lookup(never_ran, silent) == NONE], host.launches_lost])
+
+    is_replay = events.name.take(launch, "").test(GRAPH_LAUNCH.match)
+    replayed = indices(is_replay & events.category[on_device].isin("kernel"))
+    origin = np.where(is_replay, NONE, launch)
+    origin[replayed], unmatched = match_replays(events, on_device[replayed], launch[replayed], captures)
+
+    owner = counted.around(origin)
+    # A region around a replay declares the replay's work, whatever is known of the graph.
+    declared = np.where(is_replay, counted.around(np.where(is_replay, launch, NONE)), NONE)
+    owner = np.where(declared == NONE, owner, declared)
+    operator = np.where(owner == NONE, innermost.around(origin), owner)
+
+    incomplete = take(mask_of(counted.around(lost), len(events)), owner, False)
+    reason: Coded[str | None] = Coded(
+        np.select(
+            [unlinked, launch == NONE, incomplete, (operator == NONE) & (not len(innermost.rows))], [1, 2, 3, 4], 0
+        ),
+        [None, reasons.LAUNCH_UNRECORDED, reasons.LAUNCHED_EARLIER, reasons.KERNELS_LOST, reasons.NO_OPERATORS],
+    )
+    still_unmatched = declared[replayed] == NONE
+    reason = reason.replace(replayed[still_unmatched], unmatched[still_unmatched])
+    gpu = Table(event=on_device, launch=launch, origin=origin, operator=operator, reason=reason)
+    gpu = gpu.assign(replay=np.where(is_replay & (declared == NONE), launch, NONE))
+
+    cpu = Table(
+        **dict.fromkeys(("event", "launch", "origin", "operator"), host.rows),
+        reason=Coded(host.maybe_on_gpu.astype(np.int32), [None, reasons.NO_KERNEL_CAPTURE]),
+        replay=np.full(len(host.rows), NONE),
+    )
+    rows = Table.concat([gpu, cpu])
+    rows = rows[np.lexsort((events.correlation[rows.event], events.start_ns[rows.event]))]
+    call = Groups.of(np.where(rows.operator == NONE, rows.event, rows.operator), rows.replay).ids
+    return Attribution(rows.assign(call=call), lost)
+
+
+def _silent_launches(events: Table) -> Array:
+    """Kernel launches without a kernel: captured into a graph, or lost."""
+    is_launch = events.name.test(lambda name: KERNEL_LAUNCH.match(name) or GRAPH_LAUNCH.match(name))
+    launches = indices(events.category.isin("runtime") & is_launch)
+    ran = events.correlation[events.category.isin(*DEVICE_CATEGORIES)]
+    silent: Array = launches[lookup(ran, events.correlation[launches]) == NONE]
+    return silent

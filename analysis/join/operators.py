@@ -1,0 +1,87 @@
+"""Decides which operators are counted, so that each FLOP counts once, and which of them ran on the host."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchflops.analysis.formulas import formula_for
+from torchflops.analysis.join.spans import Spans
+from torchflops.columns import NONE, Array, Table, indices, mask_of, take
+from torchflops.trace import DEVICE_CATEGORIES, Trace, from_attributes
+
+# Of a stock trace's operators, these show that the CPU computed what encloses them, or that nothing did.
+_HOST_EVIDENCE = re.compile(r"resolve_conj|mkl|_for_cpu|slow_conv|thnn_conv|nnpack")
+_FAKE_EVIDENCE = ("aten::new_empty", "PythonDispatchMode")
+_COMPUTES = re.compile(r"(?!autograd::|torch::|profiler::|prim::|_?c10d|inductor::|fsdp::)\w+::\w+$")
+
+
+def counted_operators(events: Table) -> Spans:
+    """Spans that do not nest: regions, and operators with a formula."""
+    is_op = events.category.isin("op")
+    formulas = events.name.map(formula_for)
+    nested = Spans(events, (is_op & formulas.test(bool)) | events.category.isin("region"))
+    inner, outer = nested.rows[nested.parents != NONE], nested.parents[nested.parents != NONE]
+    # The same operator inside itself was dispatched again, by autocast, vmap or a tensor subclass.
+    again = events.name.codes[inner] == events.name.codes[outer]
+    yields = is_op[outer] & (again | formulas[outer].test(lambda each: each and each.yields_to_inner))
+    return Spans(events, nested.rows[~mask_of(outer[yields], len(events))[nested.rows]]).outermost()
+
+
+@dataclass(frozen=True)
+class HostWork:
+    rows: Array
+    maybe_on_gpu: Array
+    """A GPU was there but nothing of it was recorded, so these rows may only have launched their work."""
+    launches_lost: Array
+    """Operators and replays that used the GPU after Kineto's buffer had filled, which ends runtime calls too."""
+
+
+def host_work(trace: Trace, counted: Spans, launches: Array, launches_are_missing: bool) -> HostWork:
+    """Counted operators that the CPU computed; in a trace without GPU work, all other outermost operators too.
+
+    That an operator launched nothing shows that it ran on the host only if every kernel has its launch.
+    """
+    events = trace.events
+    rows = counted.rows[~mask_of(counted.around(launches), len(events))[counted.rows]]
+    has_gpu_work = events.category.isin(*DEVICE_CATEGORIES).any()
+    last_call_ns = events.start_ns[events.category.isin("runtime")].max(initial=0) if has_gpu_work else np.inf
+    replays = indices(events.category.isin("replay") & (events.start_ns > last_call_ns))
+    if has_gpu_work and not len(rows):
+        return HostWork(rows, np.zeros(0, bool), replays)
+    is_op = events.category.isin("op")
+
+    def holds(evidence: Array) -> Array:
+        return mask_of(counted.around(indices(is_op & evidence)), len(events))[rows]
+
+    device = events.tensor_device[rows]
+    on_host = device.isin("cpu") | (device.isin(None) & holds(events.name.test(_HOST_EVIDENCE.search)))
+    compiling = Spans(events, events.name.test(lambda name: name.endswith("(dynamo_timed)")))
+    fake = (compiling.around(rows) != NONE) | (
+        holds(events.name.isin(*_FAKE_EVIDENCE)) & events.name[rows].test(lambda name: name.startswith("aten::"))
+    )
+    is_region = ~is_op[rows]
+    blind = bool(trace.metadata.gpus) and not has_gpu_work
+    unsure = ~on_host & blind & (device.isin("cuda") | (device.isin(None) & (trace.metadata.source == "kineto")))
+    lost = (device.isin("cuda") & has_gpu_work) | (
+        device.isin(None) & ~(on_host | fake | is_region) & (events.start_ns[rows] > last_call_ns)
+    )
+    ran = ~lost & (
+        on_host | is_region | (device.isin(None) & ~fake & (not launches_are_missing)) | (device.isin("cuda") & blind)
+    )
+    ran &= events.attributes[rows].test(lambda text: from_attributes(text).get("finished", True))
+    others = rows[:0] if has_gpu_work or unsure[ran].any() else _other_operators(events, counted, compiling)
+    return HostWork(
+        np.concatenate([rows[ran], others]),
+        np.pad(unsure[ran], (0, len(others))),
+        np.concatenate([rows[lost], replays]),
+    )
+
+
+def _other_operators(events: Table, counted: Spans, compiling: Spans) -> Array:
+    """The outermost operators that neither hold a counted one nor lie inside one."""
+    operators = Spans(events, events.category.isin("op") & events.name.test(_COMPUTES.match))
+    excluded = operators.holding(counted.rows)
+    rows = operators.rows[~excluded[operators.rows] & take(excluded, operators.parents, True)]
+    kept: Array = rows[(counted.around(rows) == NONE) & (compiling.around(rows) == NONE)]
+    return kept

@@ -1,0 +1,254 @@
+"""Pictures of a report. Colours are Okabe and Ito's, and a marker or a label always says the same as the colour."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from torchflops.analysis import views
+from torchflops.analysis.ledger import summed, tflops
+from torchflops.analysis.overview import judged_rows
+from torchflops.analysis.render.formatting import percent, significant, time
+from torchflops.columns import Table
+from torchflops.errors import TorchflopsError, printable
+from torchflops.files import atomic
+from torchflops.names import PLOTS, PRECISIONS, UNIT_TITLES
+
+if TYPE_CHECKING:
+    from torchflops.analysis.report import Report
+
+_COLOURS = ("#000000", "#D55E00", "#E69F00", "#56B4E9", "#0072B2", "#009E73", "#8C6D00", "#CC79A7")
+_STYLES = dict(zip(PRECISIONS, zip(_COLOURS, "Ds^voP*X", strict=True), strict=True))
+_GREY = "#8A8A8A"
+_MOST_POINTS = 150
+_SETTINGS: Any = {
+    "text.parse_math": False,  # a name with dollar signs is text
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "torchflops",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#E6E6E6",
+}
+
+
+class NothingToPlotError(TorchflopsError):
+    """The trace lacks what this picture shows."""
+
+
+def draw(report: Report, kind: str) -> Figure:
+    if kind not in PLOTS:
+        raise TorchflopsError(f"unknown plot {kind!r}; choose from {', '.join(PLOTS)}")
+    with matplotlib.rc_context(_SETTINGS):
+        figure = Figure(figsize=(8, 4.2), dpi=130)
+        axes = figure.add_axes(
+            (0.11, 0.12, 0.62, 0.79) if kind in ("roofline", "sizes", "threads") else (0.27, 0.12, 0.69, 0.79)
+        )
+        subject = _DRAWERS[kind](report, axes)
+        devices = printable(", ".join(device["name"] for device in report.summary["devices"]))
+        axes.set_title(
+            f"{subject}: {devices if len(devices) < 50 else devices[:49] + '…'}", loc="left", fontweight="bold"
+        )
+    return figure
+
+
+def render(figure: Figure, file: IO[Any] | Path, extension: str) -> None:
+    with matplotlib.rc_context(_SETTINGS):
+        figure.savefig(file, format=extension, metadata={"Date": None} if extension == "svg" else None)
+
+
+def save(figure: Figure, path: Path) -> None:
+    if (extension := path.suffix.lower()[1:]) not in ("png", "svg"):
+        raise TorchflopsError(f"cannot write {path}: a plot is .png or .svg")
+    with atomic(path) as temporary:
+        render(figure, temporary, extension)
+
+
+def _name(unit: str, precision: str) -> str:
+    return f"{precision} {UNIT_TITLES.get(unit, unit)}"
+
+
+def _series(table: Table) -> dict[tuple[Any, ...], Table]:
+    """By unit, precision and peak, the highest peak first."""
+    keys = list(zip(table.unit.tolist(), table.precision.tolist(), table.peak.tolist(), strict=True))
+    ordered = sorted(set(keys), key=lambda key: (-(key[2] or 0), key[:2]))
+    return {key: table[np.array([each == key for each in keys])] for key in ordered}
+
+
+def _points(axes: Axes, key: tuple[Any, ...], x: Any, y: Any, joined: bool = False) -> str:
+    unit, precision, peak = key
+    colour, marker = _STYLES.get(precision, (_GREY, "."))
+    label = _name(unit, precision) + (f" (peak {significant(peak)})" if peak else "")
+    fill = colour if unit == "tensor_core" else "white"
+    axes.plot(
+        x,
+        y,
+        marker=marker,
+        linestyle="-" if joined else "",
+        linewidth=1.2,
+        color=colour,
+        markerfacecolor=fill,
+        markersize=5.5,
+        label=label,
+    )
+    return colour
+
+
+def _finish(axes: Axes, x: str, log: bool = True) -> None:
+    if log:
+        axes.set(xscale="log", yscale="log")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+        axis.set_minor_locator(NullLocator())
+    axes.set(xlabel=x, ylabel="TFLOP/s")
+    axes.grid()
+    axes.legend(loc="upper left", bbox_to_anchor=(1.0, 1.0), frameon=False, fontsize=8, handletextpad=0.4)
+
+
+def _roofline(report: Report, axes: Axes) -> str:
+    ledger = judged_rows(report.job.summary.ledger)
+    table = summed(
+        ledger[(ledger.math_ns > 0) & (ledger.bytes > 0)], "unit", "precision", "peak", "op", "shape", "kernel"
+    )
+    if not len(table):
+        raise NothingToPlotError("a roofline needs operators with known FLOPs and bytes, and this trace has none")
+    table = table[np.argsort(-table.duration_ns)[:_MOST_POINTS]]
+    intensity = table.flops.astype(float) / table.bytes
+    hardware = ledger.device.at(0).hardware if len(ledger.device.distinct().values) == 1 else None
+    bandwidth = hardware and hardware.bandwidth_gbs
+    ridges = [1000 * peak / bandwidth for peak in table.peak.values if peak and bandwidth]
+    x = np.geomspace(min([intensity.min(), *ridges]) / 4, max([intensity.max(), *ridges]) * 4, 200)
+    for key, rows in _series(table).items():
+        colour = _points(axes, key, rows.flops.astype(float) / rows.bytes, tflops(rows))
+        if key[2]:
+            axes.plot(
+                x,
+                np.minimum(key[2], x * (bandwidth or np.inf) / 1000),
+                color=colour,
+                linewidth=1,
+                linestyle="--",
+                zorder=1,
+            )
+    _finish(axes, "FLOP per byte moved" + (f"; the slope is {bandwidth:,.0f} GB/s" if bandwidth else ""))
+    return "Roofline"
+
+
+def _sizes(report: Report, axes: Axes) -> str:
+    ledger = report.job.summary.ledger
+    table = summed(ledger[(ledger.math_ns > 0) & ledger.gemm.test(bool)], "unit", "precision", "peak", "gemm")
+    if not len(table):
+        raise NothingToPlotError("throughput against size needs GEMMs with recorded shapes, and this trace has none")
+    square = table.gemm.test(lambda gemm: gemm.m == gemm.n == gemm.k and gemm.batch == 1).all()
+    table = table[np.argsort(-table.duration_ns)[:_MOST_POINTS]]
+    table = table.assign(size=table.gemm.map(lambda gemm: (gemm.flops / 2) ** (1 / 3)).array(float))
+    for key, rows in _series(table[np.argsort(table.size)]).items():
+        colour = _points(axes, key, rows.size, tflops(rows), joined=square)
+        if key[2]:
+            axes.axhline(key[2], color=colour, linewidth=1, linestyle="--", zorder=1)
+    _finish(
+        axes,
+        "n of an n x n x n product"
+        + ("" if square else " with the same FLOPs")
+        + "; dashes are peaks" * any(table.peak.values),
+    )
+    low, high = np.log2(table.size.min()), np.log2(table.size.max())
+    axes.set_xticks(2.0 ** np.arange(np.floor(low + 1e-6), np.ceil(high - 1e-6) + 1, 1 + (high - low) // 9))
+    return "Throughput against size"
+
+
+def _threads(report: Report, axes: Axes) -> str:
+    rows = [row for row in (report.summary["bench"] or {}).get("results", ()) if row.get("speedup")]
+    if not rows:
+        raise NothingToPlotError("thread scaling needs a trace from `torchflops bench --threads 1,2,...`")
+    threads = sorted({row["threads"] for row in rows})
+    for precision in dict.fromkeys(row["precision"] for row in rows):
+        own = [row for row in rows if row["precision"] == precision]
+        largest = max(row["flops"] for row in own)
+        rates = {
+            row["threads"]: row["tflops"]
+            for row in sorted(own, key=lambda row: row["threads"])
+            if row["flops"] == largest
+        }
+        colour = _points(axes, ("cpu", precision, None), list(rates), list(rates.values()), joined=True)
+        axes.plot(
+            threads, np.array(threads) * rates[min(rates)] / min(rates), color=colour, linewidth=1, linestyle="--"
+        )
+    _finish(axes, "threads, on each precision's largest GEMM; dashes are perfect scaling", log=False)
+    axes.set(xticks=threads, ylim=(0, None))
+    return "Thread scaling"
+
+
+def _bars(
+    axes: Axes, names: list[str], lengths: list[float], ends: list[float], texts: list[str], colours: list[str]
+) -> Any:
+    bars = axes.barh(range(len(names)), lengths, 0.68, color=colours)
+    for row, (end, text) in enumerate(zip(ends, texts, strict=True)):
+        axes.annotate(text, (max(end, 0), row), (4, 0), textcoords="offset points", va="center")
+    axes.set(
+        yticks=range(len(names)),
+        yticklabels=names,
+        ylim=(max(len(names), 5) - 0.5, -0.5),
+        xlim=(min(0, *lengths), 1.3 * max(ends) or 1),
+    )
+    axes.tick_params(axis="y", length=0)
+    return bars
+
+
+def _units(report: Report, axes: Axes) -> str:
+    rows = [row for row in views.to_records(report.table("precision")) if row["tflops"]]
+    if not rows:
+        raise NothingToPlotError("this trace has no counted arithmetic to compare units by")
+    peaks = [row["peak_tflops"] or 0 for row in rows]
+    axes.barh(range(len(rows)), peaks, 0.68, fill=False, edgecolor=_GREY, linewidth=0.8, linestyle="--")
+    _bars(
+        axes,
+        [_name(row["unit"], row["precision"]) for row in rows],
+        [row["tflops"] for row in rows],
+        [max(peak, row["tflops"]) for peak, row in zip(peaks, rows, strict=True)],
+        [
+            significant(row["tflops"]) + (f" ({row['peak_pct']:.0f}% of peak)" if row["peak_pct"] else "")
+            for row in rows
+        ],
+        ["#0072B2" if row["unit"] == "tensor_core" else "#E69F00" for row in rows],
+    )
+    axes.set_xlabel("TFLOP/s" + "; outlines are dense peaks" * any(peaks))
+    return "Throughput by unit"
+
+
+def _time(report: Report, axes: Axes) -> str:
+    summary = report.summary
+    if any(part["gap"] == "at peak" for part in summary["gap"]):
+        parts = [(each["gap"], each["time_us"], each["time_pct"]) for each in summary["gap"]]
+    else:
+        parts = [
+            (each["category"], each["busy_us"], each["time_pct"]) for each in summary["categories"] if each["time_pct"]
+        ]
+    if not parts:
+        raise NothingToPlotError("nothing ran in this trace")
+    parts.sort(key=lambda part: (part[0] != "at peak", -part[1]))
+    shares = [share for *_, share in parts]
+    colours = [{"at peak": "#009E73", "idle": _GREY}.get(name, "#0072B2") for name, *_ in parts]
+    _bars(
+        axes,
+        [name for name, *_ in parts],
+        shares,
+        shares,
+        [f"{percent(share)}, {time(us)}" for _, us, share in parts],
+        colours,
+    )
+    axes.set_xlabel("% of the time")
+    return "Where the time went"
+
+
+_DRAWERS: dict[str, Callable[[Report, Axes], str]] = dict(
+    zip(PLOTS, (_roofline, _sizes, _units, _threads, _time), strict=True)
+)

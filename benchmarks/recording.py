@@ -1,0 +1,59 @@
+"""`record` beside torch.profiler with the same options, on a small training loop: while running, and to a report."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+STEPS, RUNS = 120, 5
+
+
+def measure(tool):
+    import torch
+    from torch import nn
+
+    import torchflops
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(16))).to(device)
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(16, 64, device=device)
+
+    def train(steps):
+        for _ in range(steps):
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train(20)
+    all_threads = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    with tempfile.TemporaryDirectory() as folder:
+        stock = torch.profiler.profile(record_shapes=True, with_flops=True, experimental_config=all_threads)
+        with torchflops.record(Path(folder, "run.parquet")) if tool == "record" else stock as recording:
+            start = time.perf_counter()
+            train(STEPS)
+            end = time.perf_counter()
+        repr(torchflops.analyze(recording.path)) if tool == "record" else stock.key_averages()
+        print(end - start, time.perf_counter() - end, 0 if tool == "record" else len(stock.events()))
+
+
+if sys.argv[1:]:
+    measure(sys.argv[1])
+else:
+    tools = ("record", "torch.profiler")
+    runs = [
+        [
+            subprocess.run([sys.executable, __file__, tool], check=True, capture_output=True).stdout.split()
+            for tool in tools
+        ]
+        for _ in range(RUNS)
+    ]
+    (running, reporting, _), (stock_running, stock_reporting, events) = (
+        [statistics.median(map(float, column)) for column in zip(*tool, strict=True)]
+        for tool in zip(*runs, strict=True)
+    )
+    print(f"while running: {running:.3f} s against {stock_running:.3f} s ({100 * (running / stock_running - 1):+.1f}%)")
+    print(
+        f"to a report on {events:,.0f} events: {reporting:.2f} s against {stock_reporting:.2f} s ({stock_reporting / reporting:.1f}x)"
+    )

@@ -1,0 +1,72 @@
+import gzip
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT / "tests" / "data"
+COMMAND = [sys.executable, "-m", "torchflops"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+GEMMS = DATA / "h200" / "gemm_precisions.json.gz"
+
+
+def h200(name):
+    return DATA / "h200" / f"{name}.json.gz"
+
+
+def run(*arguments, status=0, before=(), **options):
+    done = subprocess.run(
+        [*before, *COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def run_json(*arguments, **options):
+    return json.loads(run(*arguments, "--format", "json", **options).stdout)
+
+
+def refused(*arguments, **options):
+    """The one-line message of a command that rejects its input."""
+    done = run(*arguments, status=2, **options)
+    assert done.stdout == ""
+    assert done.stderr.startswith("torchflops: error: ") and done.stderr.count("\n") == 1, done.stderr
+    return done.stderr
+
+
+def script(text, name="script.py"):
+    Path(name).write_text(textwrap.dedent(text), encoding="utf-8")
+    return name
+
+
+def total_flops(report):
+    return report.summary["totals"]["flops"]
+
+
+def flops_by(report, view):
+    table = report.by(view).query("flops > 0")
+    return dict(zip(table[view], table.flops, strict=True))
+
+
+def loaded(trace):
+    return json.loads(gzip.decompress(Path(trace).read_bytes()))
+
+
+def saved(document, name="edited.json", **options):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(json.dumps(document, **options), encoding="utf-8")
+    return name
+
+
+def edited(trace, keep=lambda event: True, name="edited.json", **keys):
+    """A real trace with some events removed or top-level keys replaced."""
+    document = loaded(trace)
+    return saved(document | keys | {"traceEvents": list(filter(keep, document["traceEvents"]))}, name)
+
+
+def run_python(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    return done

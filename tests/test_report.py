@@ -1,0 +1,237 @@
+import csv
+import io
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support import DATA, GEMMS, ROOT, edited, h200, loaded, refused, run, run_json, run_python, saved
+
+import torchflops
+from torchflops.names import PLOTS
+
+GROUPED = ("precision", "op", "shape", "kernel", "launch", "label", "module", "step", "rank", "phase")
+TRACES = sorted([*DATA.glob("h200/*.json.gz"), *DATA.glob("stock/*"), *ROOT.glob("traces/*.parquet")])
+HOSTILE = '=cmd|"/c x"!A1 <img src=x onerror=alert(1)> [bold]$\\oops$\x1b[31m'
+
+
+@pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.name)
+def test_every_view_adds_up_to_the_same_flops_and_time(trace):
+    report = torchflops.analyze(trace)
+    totals = report.summary["totals"]
+    for view in GROUPED:
+        table = report.by(view)
+        assert view in table and table.flops.sum() == (totals["flops"] or 0), view
+        assert table.duration_us.sum() == pytest.approx(totals["duration_us"]), view
+    whole = totals["wall_us"] or totals["busy_us"]
+    assert report.by("category").busy_us.sum() == pytest.approx(whole)
+    assert sum(part["time_us"] for part in report.summary["gap"]) == pytest.approx(whole)
+    gap = report.by("gap").filter(regex="_us$")
+    assert gap.drop(columns="duration_us").sum(axis=1).tolist() == pytest.approx(gap.duration_us.tolist())
+
+
+@pytest.mark.parametrize("view", GROUPED)
+def test_formats_agree(view):
+    frame = torchflops.analyze(h200("gpt_train")).by(view, step=2)
+    arguments = "analyze", h200("gpt_train"), "--by", view, "--step", 2
+    from_csv = pd.read_csv(io.StringIO(run(*arguments, "--format", "csv").stdout), float_precision="round_trip")
+    for other in (from_csv, pd.DataFrame(run_json(*arguments))):
+        assert list(other) == list(frame) and other.flops.tolist() == frame.flops.tolist()
+        assert other.duration_us.tolist() == frame.duration_us.tolist()
+    assert run(*arguments).stdout.split()[0] in (view, "unit", "op")
+
+
+def test_the_extension_picks_the_format_and_the_default_fits_a_screen():
+    run("analyze", GEMMS, "-o", "out.json")
+    assert json.loads(Path("out.json").read_text()) == torchflops.analyze(GEMMS).summary
+    assert "contradicts" in refused("analyze", GEMMS, "-o", "out.json", "--format", "csv")
+    assert "its steps: 1-2" in refused("analyze", GEMMS, "--step", 9)
+    assert len(run("analyze", h200("gemm_shapes")).stdout.splitlines()) <= 32
+
+
+@pytest.mark.parametrize(
+    "trace, first, words",
+    [
+        ("gpt_train_fp32", "fp32_on_cuda_cores", "set_float32_matmul_precision"),
+        ("attention", "math_attention", "sdpa_kernel"),
+        ("transfers", "host_copies", "pin_memory"),
+        ("gpt_cuda_graph", "idle", "reduce-overhead"),
+    ],
+)
+def test_the_top_finding(trace, first, words):
+    findings = torchflops.analyze(h200(trace)).findings
+    assert findings[0]["kind"] == first and words in findings[0]["change"]
+    assert [each["estimated_saving_us"] for each in findings] == sorted(
+        (each["estimated_saving_us"] for each in findings), reverse=True
+    )
+
+
+@pytest.mark.parametrize(
+    "trace, label, kinds",
+    [
+        ("gemm_shapes", "bf16 vocab", ["misaligned"]),
+        ("gemm_shapes", "fp32 row", ["bandwidth_bound"]),
+        ("convolutions", "dense", ["layout_transposes"]),
+        ("gemm_precisions", "bf16", []),
+        ("attention", "cudnn causal", []),
+    ],
+)
+def test_findings_of_one_case(trace, label, kinds):
+    findings = torchflops.analyze(h200(trace), label=label).findings
+    assert [each["kind"] for each in findings] == kinds
+    assert kinds != ["misaligned"] or "Pad 50257 to 50304" in findings[0]["change"]
+
+
+def test_a_rate_above_the_peak_is_explained():
+    assert "wrong --hardware" in torchflops.analyze(GEMMS, hardware="A100 SXM 80GB").findings[-1]["change"]
+
+
+def test_the_gap_names_padding_waves_and_memory():
+    def parts(label):
+        return torchflops.analyze(h200("gemm_shapes"), label=label).by("gap").iloc[0]
+
+    wave = parts("bf16 wave")  # 1536 pads to 1600, and 120 tiles leave 12 of 132 SMs idle
+    assert wave.padding_us == pytest.approx(wave.at_peak_us * 64 / 1536)
+    assert wave.wave_us == pytest.approx((wave.at_peak_us + wave.padding_us) * 12 / 120)
+    row = parts("bf16 row")
+    assert row.at_peak_us + row.memory_us == pytest.approx(2 * 2 * (4096**2 + 2 * 4096) / 4800e3)
+
+
+def test_a_clock_held_down_by_the_power_limit_is_a_part_of_the_gap():
+    report = torchflops.analyze(ROOT / "traces" / "sustained.parquet")
+    row, clocks = report.by("gap").iloc[0], report.summary["clocks"]
+    assert "power limit" in clocks["throttle"]
+    assert row.clock_us / row.duration_us == pytest.approx(1 - clocks["sm_clock_mhz"] / 1830, abs=0.01)
+
+
+def hostile_trace():
+    document = loaded(h200("gpt_train_fp32"))
+    document["deviceProperties"][0]["name"] = HOSTILE
+    for event in document["traceEvents"]:
+        if "sgemm_256x128" in event["name"] or event["name"].startswith("Optimizer.step"):
+            event["name"] = HOSTILE
+    return saved(document)
+
+
+def test_names_stay_text_in_the_terminal_a_spreadsheet_and_a_plot():
+    trace = hostile_trace()
+    printed = run("analyze", trace, "--by", "label").stdout + run("analyze", trace).stdout
+    assert "[bold]" in printed and "\x1b" not in printed
+    for view in ("label", "launch", "precision", "rank"):
+        cells = [
+            cell
+            for row in csv.reader(io.StringIO(run("analyze", trace, "--by", view, "--format", "csv").stdout))
+            for cell in row
+        ]
+        assert "'" + HOSTILE in cells and HOSTILE not in cells
+    run("analyze", trace, "--plot", "units", "-o", "units.svg")
+    assert "&lt;img" in Path("units.svg").read_text()
+    assert "<img" not in torchflops.analyze(trace)._repr_html_()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in PLOTS if kind != "threads"])
+@pytest.mark.parametrize(
+    "trace", [h200("gemm_shapes"), h200("resnet_train"), ROOT / "traces" / "gemm.parquet"], ids=lambda path: path.name
+)
+def test_no_label_of_a_plot_overlaps_another_or_leaves_the_picture(trace, kind):
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    figure = torchflops.analyze(trace).plot(kind, "plot.png")
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+    FigureCanvasAgg(figure).draw()
+    (axes,) = figure.axes
+    ticks = [tick.label1 for axis in (axes.xaxis, axes.yaxis) for tick in axis._update_ticks()]
+    texts = [
+        *axes.texts,
+        *ticks,
+        axes.xaxis.label,
+        axes.yaxis.label,
+        axes._left_title,
+        *(axes.legend_.texts if axes.legend_ else ()),
+    ]
+    boxes = [text.get_window_extent() for text in texts if text.get_text()]
+    assert not any(box.overlaps(other) for index, box in enumerate(boxes) for other in boxes[:index])
+    assert all(figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max) for box in boxes)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_sorts_filters_and_needs_no_network():
+    from playwright.sync_api import sync_playwright
+
+    run("analyze", hostile_trace(), "--hardware", "H200 SXM", "-o", "report.html")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        trouble = []
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url))
+        for event in ("pageerror", "dialog"):
+            page.on(event, lambda problem: trouble.append(problem))
+        page.goto(Path("report.html").resolve().as_uri())
+        assert "<img src=x" in page.inner_text("#answer h3") and "float32 runs on CUDA cores" in page.inner_text(
+            "#findings"
+        )
+        assert page.eval_on_selector_all("img", "images => images.map(each => each.naturalWidth > 0)") == [True] * 4
+        page.click("#op th:has-text('calls')")
+        calls = [int(text) for text in page.locator("#op tbody td:nth-child(2)").all_inner_texts()]
+        assert calls == sorted(calls, reverse=True)
+        page.fill("#kernel input", "GeluBackward")
+        (row,) = page.locator("#kernel tbody tr:visible").all()
+        row.locator("summary").click()
+        assert "at::native::" in row.inner_text() and not trouble
+
+
+def test_compare_lines_up_other_precisions_and_step_counts():
+    document = loaded(h200("gpt_train_fp32"))
+    second = next(
+        e["ts"] for e in document["traceEvents"] if e["name"] == "ProfilerStep#2" and e["cat"] == "user_annotation"
+    )
+    document["traceEvents"] = [event for event in document["traceEvents"] if event["ts"] < second]
+    for event in document["traceEvents"]:
+        if "_ffma_" in event["name"] and "split_k" not in event["name"]:
+            event["name"], event["dur"] = (
+                "sm90_xmma_gemm_f32f32_tf32f32_f32_nn_n_tilesize128x128x32_warpgroupsize1x1x1",
+                event["dur"] / 5,
+            )
+    faster = saved(document)
+    result = run_json("compare", h200("gpt_train_fp32"), faster, "--max-slowdown", 5)
+    moved = [
+        row for row in result["operators"] if row["op"] == "aten::addmm" and row["moved"] == "cuda_core -> tensor_core"
+    ]
+    assert moved and all(row["before_calls"] == row["after_calls"] and row["speedup"] > 4 for row in moved)
+    assert result["per"] == "step" and result["slowdown_pct"] < 0
+    assert (
+        "more than the 5% allowed"
+        in run("compare", faster, h200("gpt_train_fp32"), "--max-slowdown", 5, status=1).stderr
+    )
+
+
+def test_compare_follows_work_into_another_operator():
+    document = loaded(GEMMS)
+    for event in document["traceEvents"]:
+        event["name"] = event["name"].replace("aten::_int_mm", "aten::bmm")
+    rows = run_json("compare", GEMMS, saved(document))["operators"]
+    assert [(row["after_op"], row["speedup"]) for row in rows if row["op"] == "aten::_int_mm"] == [("aten::bmm", 1)]
+
+
+def test_a_gate_refuses_a_trace_that_lost_kernels():
+    done = run(
+        "compare", GEMMS, edited(GEMMS, lambda event: "nvjet" not in event["name"]), "--max-slowdown", 5, status=2
+    )
+    assert "kernels are missing" in done.stderr
+
+
+def test_analysis_imports_nothing_heavy():
+    code = "import sys, torchflops; from torchflops.cli.main import app; app(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
+    for trace in (GEMMS, DATA / "format_v1.parquet"):
+        assert not {"torch", "matplotlib", "pandas", "dask"} & set(
+            run_python("-c", code, "analyze", trace).stdout.split()
+        )
+
+
+def test_count_without_nsight_compute_gives_the_remedy():
+    if Path("/opt/nvidia/nsight-compute").exists():
+        pytest.skip("Nsight Compute is installed where `count` always looks")
+    message = refused("count", "--", sys.executable, env=os.environ | {"PATH": "", "CUDA_HOME": "."})
+    assert "`ncu` is not on PATH" in message and not os.listdir()
