@@ -47,6 +47,8 @@ def _results(case: BenchCase, launches: Table, events: Table) -> Row:
     low, middle, high = (float(each) for each in np.percentile(times, [25, 50, 75]))
     flops, main = launches.flops.sum() // len(repeats), int(np.argmax(work_ns))
 
+    moved = float(launches.bytes[work_ns > 0].sum()) / len(repeats)
+
     def rate(microseconds: float) -> float | None:
         return flops / microseconds / 1e6 if microseconds and flops else None
 
@@ -64,7 +66,7 @@ def _results(case: BenchCase, launches: Table, events: Table) -> Row:
         "tflops_with_helpers": rate(median_us(launches.call_ns)),
         "peak_tflops": peak,
         "peak_pct": 100 * tflops / peak if tflops and peak else None,
-        "gbs": float(launches.bytes[work_ns > 0].sum()) / len(repeats) / middle / 1000 if middle else None,
+        "gbs": moved / middle / 1000 if middle and moved else None,
         "kernel": launches.kernel.at(main),
         "device_name": launches.device.at(main).name,
         **typical_clocks(launches.sample, launches.duration_ns),

@@ -51,7 +51,10 @@ def _likely_cause(share: float, tflops: float, hardware: Hardware, precision: st
     if share <= 1:
         return None
     if share <= _BOOST_MARGIN:
-        cause = "A card that boosts past its rated clock can do this; otherwise the timer missed part of an asynchronous launch."
+        cause = (
+            "A card that boosts past its rated clock can do this; otherwise the timer missed part of an "
+            "asynchronous launch."
+        )
     else:
         cause = (
             "Most likely the timer saw only the asynchronous launch: call torch.cuda.synchronize() before each "
@@ -71,7 +74,10 @@ def calc_blocks(result: dict[str, Any]) -> list[Block]:
         Line(f"{scaled(result['flops_per_second'])}FLOP/s", "Rate"),
     ]
     if "hardware" in result:
-        peak = f"{result['hardware']}'s dense {result['precision'] or 'highest'} peak of {significant(result['peak_tflops'])} TFLOP/s"
+        peak = (
+            f"{result['hardware']}'s dense {result['precision'] or 'highest'} peak of "
+            f"{significant(result['peak_tflops'])} TFLOP/s"
+        )
         blocks.append(
             Line(f"{percent(result['peak_pct'])} of {peak}: {'' if result['plausible'] else 'not '}plausible", "Peak")
         )

@@ -92,9 +92,15 @@ def _float32(gpu: Table) -> Iterator[Finding]:
                 "convolution": "torch.backends.cudnn.allow_tf32 = True",
             }
             change = " and ".join(lines[each] for each in rows.category.distinct().values)
-            change += ". TF32 keeps 10 bits of mantissa: a relative error near 3e-4, from 1e-6. bf16 autocast is faster still, near 3e-3."
+            change += (
+                ". TF32 keeps 10 bits of mantissa: a relative error near 3e-4, from 1e-6. bf16 autocast is faster "
+                "still, near 3e-3."
+            )
         else:
-            change = 'with torch.autocast("cuda", torch.float16): ... This costs accuracy: a relative error near 4e-4, from 1e-6.'
+            change = (
+                'with torch.autocast("cuda", torch.float16): ... This costs accuracy: a relative error near 4e-4, '
+                "from 1e-6."
+            )
         yield Finding(
             "fp32_on_cuda_cores",
             "float32 runs on CUDA cores, not on the tensor cores",
@@ -149,7 +155,8 @@ def _math_attention(gpu: Table) -> Iterator[Finding]:
         yield Finding(
             "math_attention",
             "Attention runs on the math back end",
-            f"It took {_time(rows.duration_ns.sum())} in {counted(rows.launches.sum(), 'kernel')}, and stores every score.",
+            f"It took {_time(rows.duration_ns.sum())} in {counted(rows.launches.sum(), 'kernel')}, and stores "
+            "every score.",
             "Call it under torch.nn.attention.sdpa_kernel(SDPBackend.FLASH_ATTENTION); its warnings name what rules "
             "the fused kernel out.",
             float(unfused_ns - fused_ns) / 1000,
@@ -194,7 +201,8 @@ def _copies(gpu: Table) -> Iterator[Finding]:
             + ("outlast the compute" if rows.busy_ns.sum() > compute_ns else "hold up the compute"),
             f"They took {_time(rows.busy_ns.sum())} that no kernel hid, {_time(pageable_ns)} of it from or to pageable "
             f"memory; kernels took {_time(compute_ns)}.",
-            "Keep the tensors on the GPU, or use pin_memory=True and .to(device, non_blocking=True) on a second stream.",
+            "Keep the tensors on the GPU, or use pin_memory=True and .to(device, non_blocking=True) on a "
+            "second stream.",
             float(rows.busy_ns.sum()) / 1000,
         )
 
@@ -206,7 +214,8 @@ def _communication(gpu: Table) -> Iterator[Finding]:
             "exposed_communication",
             "Compute does not hide the communication",
             f"Collectives ran alone for {_time(rows.busy_ns.sum())} of their {_time(rows.duration_ns.sum())}.",
-            "Look for a slow rank with --by rank; else overlap with async_op=True, or do more work between collectives.",
+            "Look for a slow rank with --by rank; else overlap with async_op=True, or do more work between "
+            "collectives.",
             float(rows.busy_ns.sum()) / 1000,
         )
 
@@ -220,11 +229,16 @@ def _idle(gpu: Table, busy_ns: float, idle_ns: float | None, profiled: bool) -> 
         "idle",
         f"The GPU is idle {idle_ns / (busy_ns + idle_ns):.0%} of the time"
         + (": the run is launch-bound" * launch_bound),
-        f"{counted(launches, 'launch', 'launches')} averaged {_time(busy_ns / launches)}, with {_time(idle_ns / launches)} between them."
-        + " The profiler adds to that; `record --skip N` also times steps without it." * profiled,
+        f"{counted(launches, 'launch', 'launches')} averaged {_time(busy_ns / launches)}, with "
+        f"{_time(idle_ns / launches)} between them."
+        + " The profiler adds to that; `record --skip N` also times steps without it."
+        * profiled,
         'model = torch.compile(model, mode="reduce-overhead"), a CUDA graph, or a larger batch.'
         if launch_bound
-        else "Leave start-up out with --skip; load data with DataLoader(num_workers=4, pin_memory=True); avoid .item() in the loop.",
+        else (
+            "Leave start-up out with --skip; load data with DataLoader(num_workers=4, pin_memory=True); avoid "
+            ".item() in the loop."
+        ),
         idle_ns / 1000,
     )
 
@@ -236,7 +250,8 @@ def _above_peak(ledger: Table) -> Iterator[Finding]:
         yield Finding(
             "above_peak",
             "A rate is above the device's peak",
-            f"{table.op.at(worst) or 'A kernel'} {table.shape.at(worst) or ''} ran at {tflops(table)[worst]:,.1f} TFLOP/s, "
+            f"{table.op.at(worst) or 'A kernel'} {table.shape.at(worst) or ''} ran at "
+            f"{tflops(table)[worst]:,.1f} TFLOP/s, "
             f"{share[worst]:.0f}% of the {table.precision.at(worst)} peak; its count is {table.basis.at(worst)}.",
             "Check for a clock above the rated boost, a Winograd or FFT convolution (fewer multiplies than counted), "
             "a wrong --hardware, a wrong declared count, or an upper bound.",

@@ -85,6 +85,8 @@ def unit_and_precision(kernel: Kernel, work: Work, gpu: Gpu | None) -> tuple[str
         # Under an integer or 16-bit operator, a type in the name may be the output's or the packed weights'.
         named = kernel.precision if inputs in ("fp32", "unknown") or work.category == "other" else None
         precision = named or work.precision or inputs
+        if precision == "fp64" and _major_version(gpu) in range(1, 8):  # cuSOLVER has one name for every generation
+            return "cuda_core", precision
         return "tensor_core", "tf32" if precision == "fp32" and not amd else precision
     if kernel.unit == "cuda_core":
         precision = inputs if inputs in ("fp64", "fp32") else kernel.precision or work.precision or inputs
@@ -92,7 +94,7 @@ def unit_and_precision(kernel: Kernel, work: Work, gpu: Gpu | None) -> tuple[str
         return "cuda_core", "fp32" if widened else precision
     if work.precision:
         return work.unit or (not amd and _ONLY_UNIT.get(work.precision)) or "unknown", work.precision
-    if kernel.unit == "by_dtype" and inputs in ("fp16", "bf16", "fp8", "fp4", "int8") and _triton_has_tensor_cores(gpu):
+    if kernel.unit == "by_dtype" and inputs in ("fp16", "bf16", "fp8", "fp4", "int8") and _major_version(gpu) >= 8:
         return "tensor_core", inputs
     return "unknown", inputs if inputs == "fp64" else "unknown"
 
@@ -102,6 +104,6 @@ def is_amd(gpu: Gpu | None) -> bool:
     return gpu is not None and (not gpu.name or "AMD" in gpu.name or "Radeon" in gpu.name)
 
 
-def _triton_has_tensor_cores(gpu: Gpu | None) -> bool:
+def _major_version(gpu: Gpu | None) -> int:
     major = ((gpu and gpu.compute_capability) or "").partition(".")[0]
-    return major.isdecimal() and int(major) >= 8
+    return int(major) if major.isdecimal() else 0

@@ -125,7 +125,7 @@ class Report:
             raise TorchflopsError(f"nothing ran under the label {min(unseen)!r}; the trace's labels: {known or 'none'}")
 
     def by(self, view: str, *, step: Steps = None, label: Labels = None) -> pd.DataFrame:
-        """A view as a DataFrame: `precision`, `op`, `shape`, `kernel`, `launch`, `label`, `module`, `step`, `rank`, ..."""
+        """A view as a DataFrame: `precision`, `op`, `shape`, `kernel`, `launch`, `label`, `module`, `step`, ..."""
         from torchflops.analysis.render.export import to_frame
 
         return to_frame(self.narrowed(step=step, label=label).table(view))
@@ -186,7 +186,7 @@ class Report:
         return list(self.summary["findings"])
 
     def plot(self, kind: str = "roofline", path: StrPath | None = None) -> Figure:
-        """A matplotlib figure: `roofline`, `sizes`, `units`, `threads` or `time`. Saved as PNG or SVG if `path` is given."""
+        """A matplotlib figure: `roofline`, `sizes`, `units`, `threads` or `time`. Also saved if `path` is given."""
         from torchflops.analysis.render.plots import draw, save
 
         figure = draw(self, kind)

@@ -48,7 +48,7 @@ def _measures(table: Table) -> dict[str, Column]:
         "recomputed_flops": table.recomputed_flops,
         "executed_flops": _or_none(table.executed_flops, (table.unestimated == 0) & (table.executed_flops != 0)),
         "profiler_flops": _or_none(table.profiler_flops, np.full(len(table), table.profiler_flops.any())),
-        "bytes": np.where(table.bytes_ns > 0, np.rint(table.bytes), np.nan),
+        "bytes": _or_none(np.rint(table.bytes.clip(0, 2**62)).astype(np.int64), table.bytes_ns > 0),
         "gbs": ratio(table.bytes, table.bytes_ns),
     }
 

@@ -42,7 +42,10 @@ for cache, control in (("warm", "none"), ("cold", "all")):
             )
         first, second = (torchflops.analyze(path).by("bench").set_index("precision").median_us for path in runs)
     # One metric, so that each kernel runs once.
-    options = f"--clock-control none --cache-control {control} --profile-from-start off --metrics gpu__time_duration.sum --csv"
+    options = (
+        f"--clock-control none --cache-control {control} --profile-from-start off --metrics "
+        "gpu__time_duration.sum --csv"
+    )
     lines = subprocess.run(
         ["ncu", *options.split(), sys.executable, __file__, "--under-ncu"], check=True, capture_output=True, text=True
     ).stdout.splitlines()
@@ -56,5 +59,6 @@ for cache, control in (("warm", "none"), ("cold", "all")):
     ):
         ours = first[precision]
         print(
-            f"{cache} {precision}: {ours:.1f} us; second run {100 * (second[precision] / ours - 1):+.1f}%; ncu {100 * (ncu / ours - 1):+.1f}%"
+            f"{cache} {precision}: {ours:.1f} us; second run {100 * (second[precision] / ours - 1):+.1f}%; ncu "
+            f"{100 * (ncu / ours - 1):+.1f}%"
         )

@@ -81,7 +81,8 @@ def coverage(name, trace):
     known = arithmetic[(arithmetic.flops.fillna(0) > 0) & (arithmetic.unit != "unknown")]
     share = 100 * known.duration_us.sum() / arithmetic.duration_us.sum()
     print(
-        f"{name}: {share:.2f}% of {len(arithmetic)} kernels; {report.summary['coverage']['counted_pct']:.2f}% of all GPU time counted"
+        f"{name}: {share:.2f}% of {len(arithmetic)} kernels; {report.summary['coverage']['counted_pct']:.2f}% "
+        "of all GPU time counted"
     )
 
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-STEPS, RUNS = 120, 5
+STEPS, RUNS = 140, 9
 
 
 def measure(tool):
@@ -55,5 +55,6 @@ else:
     )
     print(f"while running: {running:.3f} s against {stock_running:.3f} s ({100 * (running / stock_running - 1):+.1f}%)")
     print(
-        f"to a report on {events:,.0f} events: {reporting:.2f} s against {stock_reporting:.2f} s ({stock_reporting / reporting:.1f}x)"
+        f"to a report on {events:,.0f} events: {reporting:.2f} s against {stock_reporting:.2f} s "
+        f"({stock_reporting / reporting:.1f}x)"
     )

@@ -31,6 +31,7 @@ def misaligned(applied):
 
 
 def math_attention(applied):
+    torch.set_float32_matmul_precision("highest")  # the math back end multiplies in float32
     q, k, v = (rand(4, 16, 2048, 128).requires_grad_() for _ in range(3))
     backend = sdpa_kernel(SDPBackend.FLASH_ATTENTION if applied else SDPBackend.MATH)
     return backend(lambda: F.scaled_dot_product_attention(q, k, v).sum().backward())
@@ -76,5 +77,6 @@ for case, (before, after) in times.items():
                 recording.step()
         predicted = {each["kind"]: each["estimated_saving_us"] for each in torchflops.analyze(recording.path).findings}
     print(
-        f"{case.__name__}: a step took {before:.0f} us; predicted saving {predicted[case.__name__] / STEPS:.0f}, measured {before - after:.0f}"
+        f"{case.__name__}: a step took {before:.0f} us; predicted saving "
+        f"{predicted[case.__name__] / STEPS:.0f}, measured {before - after:.0f}"
     )

@@ -80,7 +80,7 @@ def bench(
             failure, report = error, error.report
     if this_place().rank == 0:
         terminal.warn(report.notes)
-        show_report(report, form)
+        show_report(report, form, "bench" if form in ("csv", "json") else None)
     terminal.say(f"saved {report.inputs[0]}" + (f" and {ceilings}" if ceilings and not failure else ""))
     if failure:
         terminal.say(f"failed: {failure}")

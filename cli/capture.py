@@ -53,7 +53,8 @@ def record(
         terminal.warn(trace.metadata.notes)
         if not quiet:
             terminal.say(
-                f"saved {counted(len(trace.events), 'event')}; next: torchflops analyze {shlex.quote(str(path if place.world_size == 1 else path.parent))}"
+                f"saved {counted(len(trace.events), 'event')}; next: torchflops analyze "
+                f"{shlex.quote(str(path if place.world_size == 1 else path.parent))}"
             )
 
     context.obj.append(

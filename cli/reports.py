@@ -87,9 +87,12 @@ def show_report(
     if view:
         terminal.show(form, lambda: view_blocks(report, view, top), lambda: report.table(view), None, output)
     else:
-        main_view = "bench" if report.job.summary.processes[0].bench else "precision"
         terminal.show(
-            form, lambda: report_blocks(report.summary), lambda: report.table(main_view), lambda: report.summary, output
+            form,
+            lambda: report_blocks(report.summary),
+            lambda: report.table("precision"),
+            lambda: report.summary,
+            output,
         )
 
 
@@ -159,7 +162,8 @@ def compare(
     )
     if max_slowdown is not None and result["slowdown_pct"] > max_slowdown:
         terminal.say(
-            f"failed: busy time a {result['per']} grew by {result['slowdown_pct']:.1f}%, more than the {max_slowdown:g}% allowed"
+            f"failed: busy time a {result['per']} grew by {result['slowdown_pct']:.1f}%, more than the "
+            f"{max_slowdown:g}% allowed"
         )
         raise typer.Exit(1)
 

@@ -73,7 +73,7 @@ def emit(chunks: Iterable[str], output: Path | None = None) -> None:
         write_text(output, chunks)
         say(f"wrote {output}")
     else:
-        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
         sys.stdout.writelines(chunks)
         sys.stdout.flush()
 

@@ -1,11 +1,10 @@
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import MPIRUN, h200, refused, run, run_json, run_python, script
+from support import MPIRUN, TORCHRUN, h200, refused, run, run_json, run_python, script
 
 import torchflops
 
@@ -82,14 +81,12 @@ def test_a_wrong_result_fails_the_run_and_gets_no_throughput(fault):
         "sitecustomize.py",
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([".", os.environ.get("PYTHONPATH", "")])}
-    result = run_json(
-        "bench", "--device", "cpu", "--sizes", 200, "--precisions", "fp32,fp64", status=1, env=environment
-    )
-    assert [(row["wrong"], row["tflops"] is None) for row in result["bench"]["results"]] == [
+    rows = run_json("bench", "--device", "cpu", "--sizes", 200, "--precisions", "fp32,fp64", status=1, env=environment)
+    assert [(row["wrong"], row["tflops"] is None) for row in rows] == [
         (True, True),
         (False, False),
     ]
-    assert [row["precision"] for row in result["precision"]] == ["fp64"]
+    assert torchflops.analyze(next(Path().glob("gemm-*"))).by("precision").precision.tolist() == ["fp64"]
 
 
 def test_shapes_from_a_trace_are_its_heaviest():
@@ -108,29 +105,16 @@ def test_measured_ceilings_give_a_cpu_its_peak():
 @pytest.mark.parametrize(
     "launcher",
     [
-        [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr",
-            "127.0.0.1",
-            "--nproc-per-node",
-            "2",
-            "--no-python",
-        ],
+        [*TORCHRUN, "--no-python"],
         pytest.param(MPIRUN, marks=pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")),
     ],
     ids=["torchrun", "mpirun"],
 )
 def test_ranks_each_get_a_rate_and_share_one_gemm(launcher):
-    result = run_json(
-        "bench", "--device", "cpu", "--sizes", 129, "--precisions", "fp32", "-o", "job/", before=launcher
-    )["bench"]
-    assert [(row["rank"], row["m"]) for row in result["results"]] == [(0, 129), (0, 64), (1, 129), (1, 65)]
-    (split,) = result["split"]
+    rows = run_json("bench", "--device", "cpu", "--sizes", 129, "--precisions", "fp32", "-o", "job/", before=launcher)
+    assert [(row["rank"], row["m"]) for row in rows] == [(0, 129), (0, 64), (1, 129), (1, 65)]
+    (split,) = torchflops.analyze("job").summary["bench"]["split"]
     assert split["ranks"] == 2 and 0 < split["communication_pct"] < 100 and split["scaling_efficiency_pct"] > 0
-    assert torchflops.analyze("job").summary["bench"]["split"] == [split]
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,12 @@ def test_a_trace_its_parquet_and_its_timeline_agree(trace):
     assert all({"tflops", "unit", "precision"} <= set(each) for each in kernels)
 
 
+def test_nsight_computes_csv_may_have_been_through_pandas_or_a_spreadsheet():
+    frame = pd.read_csv(NCU, skiprows=3)
+    frame[frame.columns[::-1]].to_csv("again.csv", index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n")
+    assert_frame_equal(launches("again.csv"), launches(NCU))
+
+
 def test_every_format_version_still_opens():
     assert total_flops(torchflops.analyze(DATA / "format_v1.parquet")) == GEMM_FLOPS
 

@@ -195,7 +195,9 @@ def test_flash_attn_packages_operators(recorded):
     window = "float dropout_p, float softmax_scale, bool causal, int window_size_left, int window_size_right"
     schemas = {
         "_flash_attn_forward": f"Tensor q, Tensor k, Tensor v, {window}",
-        "_flash_attn_varlen_forward": f"Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, int max_q, int max_k, {window}",
+        "_flash_attn_varlen_forward": (
+            f"Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, int max_q, int max_k, {window}"
+        ),
     }
     for name, arguments in schemas.items():
         library.define(f"{name}({arguments}) -> ()")

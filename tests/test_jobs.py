@@ -12,6 +12,7 @@ from support import (
     DATA,
     GEMMS,
     MPIRUN,
+    TORCHRUN,
     edited,
     flops_by,
     h200,
@@ -26,16 +27,6 @@ from support import (
 
 import torchflops
 
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr",
-    "127.0.0.1",
-    "--nproc-per-node",
-    "2",
-]
 UNEVEN = """
     import os, torch
     rank = int(os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
@@ -90,7 +81,8 @@ def test_sharded_tensors_count_each_ranks_own_share():
         from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
         dist.init_process_group("gloo")
         mesh = init_device_mesh("cpu", (2,))
-        distribute_tensor(torch.ones(8, 16), mesh, [Shard(0)]) @ distribute_tensor(torch.ones(16, 32), mesh, [Replicate()])
+        rows = distribute_tensor(torch.ones(8, 16), mesh, [Shard(0)])
+        rows @ distribute_tensor(torch.ones(16, 32), mesh, [Replicate()])
         dist.destroy_process_group()
     """)
     torchrun("record", "-o", "run/", program)

@@ -264,6 +264,20 @@ def test_steps_of_two_optimizers_and_paths_of_a_model_that_is_never_called(recor
     assert flops_by(report, "module") == {"generator": 128, "critic": 128}
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_traced_lazy_and_odd_modules_run_as_they_would(recorded):
+    class Odd(nn.Linear):
+        def named_modules(self, *_, **__):
+            raise NotImplementedError
+
+    def work():
+        plain = nn.Sequential(nn.Linear(4, 4))
+        for model in (torch.jit.script(plain), torch.fx.symbolic_trace(plain), nn.LazyLinear(4), Odd(4, 4)):
+            model(torch.ones(1, 4))
+
+    assert total_flops(recorded(work)) == 4 * 32
+
+
 def test_recording_neither_changes_nor_repeats_a_compilation(recorded):
     graphs = []
 
@@ -310,10 +324,12 @@ def test_nothing_is_left_behind():
         from torch.optim import optimizer
         torchflops.record
         def state():
-            owners = optimizer.Optimizer, torch.nn.Module, torch.cuda.CUDAGraph, torch.autograd.profiler.profile, os, threading.Thread, subprocess.Popen
+            owners = optimizer.Optimizer, torch.nn.Module, torch.cuda.CUDAGraph, torch.autograd.profiler.profile
+            owners += os, threading.Thread, subprocess.Popen
             handlers = [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGURG)]
             hooks = dict(optimizer._global_optimizer_post_hooks)
-            return [dict(vars(each)) for each in owners], handlers, hooks, dict(os.environ), sys.meta_path[:], threading.active_count()
+            attributes = [dict(vars(each)) for each in owners]
+            return attributes, handlers, hooks, dict(os.environ), sys.meta_path[:], threading.active_count()
         model = torch.nn.Linear(4, 4)
         before = state()
         with torchflops.record("run.parquet", steps=1) as recording:

@@ -223,7 +223,10 @@ def test_a_gate_refuses_a_trace_that_lost_kernels():
 
 
 def test_analysis_imports_nothing_heavy():
-    code = "import sys, torchflops; from torchflops.cli.main import app; app(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
+    code = (
+        "import sys, torchflops; from torchflops.cli.main import app; app(sys.argv[1:], standalone_mode=False); "
+        "print(*sys.modules)"
+    )
     for trace in (GEMMS, DATA / "format_v1.parquet"):
         assert not {"torch", "matplotlib", "pandas", "dask"} & set(
             run_python("-c", code, "analyze", trace).stdout.split()

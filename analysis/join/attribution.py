@@ -24,13 +24,14 @@ STARTS_GPU_WORK = re.compile(r"Launch|Memcpy|Memset")
 @dataclass(frozen=True)
 class Attribution:
     rows: Table
-    """One row for each thing that ran, in order of time. `call` numbers the operator calls, and `reason` says
-    what stands in the way of a count. The rest are rows of the trace:
+    """One row for each thing that ran, in order of time. `call` numbers the operator calls, `reason` says
+    what stands in the way of a count, and `unlinked` that the launch is missing. The rest are rows of the trace:
 
     event     the kernel, the copy, or the operator that the host computed
     launch    the host event that started it
     origin    the same, except in a graph replay, where it is the launch seen at capture
     operator  the counted operator around the origin, or else the innermost
+    replay    the graph launch that it is part of
     """
     lost_launches: Array
     """Launches whose kernels are not in the trace, and operators whose launches are not."""
@@ -77,13 +78,14 @@ def attribute(trace: Trace) -> Attribution:
     )
     still_unmatched = declared[replayed] == NONE
     reason = reason.replace(replayed[still_unmatched], unmatched[still_unmatched])
-    gpu = Table(event=on_device, launch=launch, origin=origin, operator=operator, reason=reason)
+    gpu = Table(event=on_device, launch=launch, origin=origin, operator=operator, reason=reason, unlinked=unlinked)
     gpu = gpu.assign(replay=np.where(is_replay & (declared == NONE), launch, NONE))
 
     cpu = Table(
         **dict.fromkeys(("event", "launch", "origin", "operator"), host.rows),
         reason=Coded(host.maybe_on_gpu.astype(np.int32), [None, reasons.NO_KERNEL_CAPTURE]),
         replay=np.full(len(host.rows), NONE),
+        unlinked=np.zeros(len(host.rows), bool),
     )
     rows = Table.concat([gpu, cpu])
     rows = rows[np.lexsort((events.correlation[rows.event], events.start_ns[rows.event]))]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torchflops.analysis import reasons
 from torchflops.analysis.join.verdicts import Verdict
-from torchflops.trace import from_attributes
+from torchflops.columns import Array, Coded, apply
+from torchflops.trace import Trace, from_attributes
 
 _TENSOR_OPERATIONS = re.compile(r"sm__ops_path_tensor_src_(fp64|tf32|fp16|bf16|fp8|fp4|int8)(?:_dst_\w+)?\.sum$")
 _INSTRUCTIONS = re.compile(r"smsp__sass_thread_inst_executed_op_([fdh])(add|mul|fma)_pred_on\.sum$")
@@ -30,7 +31,13 @@ class Reading(NamedTuple):
         return max(self.flops)
 
 
-def reading(attributes: str | None, grid: str | None, block: str | None) -> Reading | None:
+def readings(trace: Trace, rows: Array) -> Coded[Reading | None]:
+    if trace.metadata.source != "ncu":
+        return Coded.full(len(rows), None)
+    return apply(_reading, trace.events.attributes[rows], trace.events.grid[rows], trace.events.block[rows])
+
+
+def _reading(attributes: str | None, grid: str | None, block: str | None) -> Reading | None:
     if not (counters := from_attributes(attributes).get("counters")):
         return None
     flops = dict.fromkeys((*COUNTED_PAIRS, ("cuda_core", "fp16")), 0)

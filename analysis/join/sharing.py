@@ -19,6 +19,12 @@ def carriers(calls: Groups, kernels: Coded[Kernel], is_copy: Array, declared: Ar
     return carrying
 
 
+def leaders(groups: Groups, carrying: Array) -> Array:
+    """For each row, the first carrying row of its group, or else the group's first row."""
+    position, length = np.arange(len(carrying)), max(len(carrying), 1)
+    return groups.min(np.where(carrying, position, position + length))[groups.ids] % length
+
+
 def gradient_parts(calls: Groups, kernels: Coded[Kernel], carrying: Array) -> Array:
     """1 for the kernels of a convolution's input gradient and 2 for its weight gradient; 0 where that is unclear."""
     part = kernels.map(lambda kernel: {"input": 1, "weight": 2}.get(kernel.gradient or "", 0)).array(np.int8)

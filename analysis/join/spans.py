@@ -30,7 +30,7 @@ class Spans:
 
     @cached_property
     def _parent(self) -> Array:
-        """The nearest earlier span that ends no sooner. Skipping to the candidate's own candidate doubles the stride."""
+        """The nearest earlier span that ends no sooner. Going on to its own candidate doubles the stride."""
         parent = np.arange(len(self.rows)) - 1
         parent[1:][self._thread[1:] != self._thread[:-1]] = NONE
         return self._climb(parent, self._end, parent)

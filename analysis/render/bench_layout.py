@@ -65,7 +65,10 @@ def _columns(rows: list[Data], experiment: str, transfers: bool) -> str:
     if experiment == "bandwidth":
         return "gbs median_us spread_pct"
     throttled = " throttle" * any(row.get("throttle") not in (None, "none") for row in rows)
-    return f"{shape} tflops peak_pct speedup efficiency_pct median_us best_us spread_pct gbs rel_error sm_clock_mhz power_w{throttled}"
+    return (
+        f"{shape} tflops peak_pct speedup efficiency_pct median_us best_us spread_pct gbs rel_error sm_clock_mhz "
+        f"power_w{throttled}"
+    )
 
 
 def _case(row: Data) -> str:

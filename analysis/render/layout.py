@@ -47,7 +47,9 @@ READING_COLUMNS = {
     "rank": "rank host flops compute_us exposed_communication_us tflops peak_pct peak_allocated_bytes",
     "category": "category launches busy_us time_pct flops tflops bytes gbs",
     "gap": "shape precision duration_us at_peak_us clock_us memory_us padding_us wave_us helpers_us remainder_us",
-    "counters": "kernel unit precision launches counted_flops model_flops flops_basis counted_over_model duration_us bytes",
+    "counters": (
+        "kernel unit precision launches counted_flops model_flops flops_basis counted_over_model duration_us bytes"
+    ),
     "bench": "rank device experiment precision unit m n k threads tflops peak_pct median_us spread_pct rel_error",
 }
 
@@ -177,21 +179,28 @@ def _work(totals: Data, on_gpu: bool, job: Data | None) -> str:
         if totals["host_copies_us"] > 0.005 * totals["busy_us"]:
             text += f", {significant(totals['tflops_with_copies'])} with host copies"
     if totals["wall_tflops"]:
-        text += f", {significant(totals['wall_tflops'])}{' aggregate' if job else ''} over {time(totals['wall_us'])} of wall time"
+        text += (
+            f", {significant(totals['wall_tflops'])}{' aggregate' if job else ''} over {time(totals['wall_us'])} of "
+            "wall time"
+        )
     return text
 
 
 def step_lines(step: Data) -> Iterator[Line]:
     text = f"{step['count']}, median {time(step['step_us'])}"
     if step["unprofiled_step_us"]:
-        text += f"; {time(step['unprofiled_step_us'])} before profiling began (overhead {step['overhead_pct']:+.0f}%), which MFU uses"
+        text += (
+            f"; {time(step['unprofiled_step_us'])} before profiling began (overhead {step['overhead_pct']:+.0f}%), "
+            "which MFU uses"
+        )
     yield Line(text, "Steps")
     if step["mfu_pct"] is None:
         yield Line(f"withheld: {step['mfu_withheld']}", "MFU")
     else:
         bound = "at most " * (step["flops_basis"] == "upper_bound")
         yield Line(
-            f"{bound}{significant(step['mfu_pct'])}%, HFU {significant(step['hfu_pct'])}%, of {significant(step['mfu_peak_tflops'])} TFLOP/s "
+            f"{bound}{significant(step['mfu_pct'])}%, HFU {significant(step['hfu_pct'])}%, of "
+            f"{significant(step['mfu_peak_tflops'])} TFLOP/s "
             f"({step['mfu_peak']}); {step['mfu_convention']}",
             "MFU",
         )
@@ -212,7 +221,8 @@ def _missing_peaks(summary: Data) -> Iterator[Line]:
         if not device["peaks"] and device["name"] in busy:
             name_one = "name a device that `torchflops devices` lists with --hardware, or " * device["is_gpu"]
             yield Line(
-                f"unknown for {device['name']}: {name_one}give --hardware a device file from `torchflops bench --ceilings FILE`",
+                f"unknown for {device['name']}: {name_one}give --hardware a device file from `torchflops bench "
+                "--ceilings FILE`",
                 "Peak",
             )
 

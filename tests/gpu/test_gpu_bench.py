@@ -64,8 +64,9 @@ def test_methods_shapes_and_transfers():
 
 
 def test_both_devices_side_by_side():
-    result = run_json("bench", "--device", "both", "--sizes", "16,1024", "--precisions", "fp32")["bench"]
-    assert [row["unit"] for row in result["results"]] == ["cpu", "cpu", "cuda_core", "cuda_core"]
+    rows = run_json("bench", "--device", "both", "--sizes", "16,1024", "--precisions", "fp32", "-o", "both.parquet")
+    result = torchflops.analyze("both.parquet").summary["bench"]
+    assert [row["unit"] for row in rows] == ["cpu", "cpu", "cuda_core", "cuda_core"]
     assert result["crossovers"][0]["gpu_faster_from"] in ("16x16x16", "1024x1024x1024")
 
 

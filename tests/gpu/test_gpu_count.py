@@ -30,7 +30,7 @@ def test_a_c_program_is_counted_and_keeps_its_exit_status(dgemm):
         report.by("launch")[["flops", "flops_basis", "precision"]].values.tolist() == [[DGEMM, "counted", "fp64"]] * 3
     )
     assert report.summary["totals"]["idle_pct"] is None and report.summary["steps"] is None
-    assert report.summary["memory"]["peak_reserved_bytes"] > 2**30
+    assert 2**30 < report.summary["memory"]["peak_reserved_bytes"] < 2**31  # without the copy that ncu replays from
 
 
 def test_limits_and_filters_say_that_the_count_is_partial(dgemm):

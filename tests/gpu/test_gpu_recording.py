@@ -83,25 +83,16 @@ def test_the_budget_ends_a_gpu_recording_without_losing_kernels():
     assert done.stdout == "done\n" and "budget" in done.stderr and "no kernel" not in done.stderr
 
 
-def test_kernels_that_kineto_drops_are_reported():
-    flood = script("""
-        import torch
-        x, graph = torch.ones(64, 64, device="cuda"), torch.cuda.CUDAGraph()
-        x @ x
+def test_graph_replays_spend_the_budget_too():
+    x, graph = rand(64), torch.cuda.CUDAGraph()
+    with pytest.warns(torchflops.TorchflopsWarning, match="budget"), torchflops.record("run.parquet", max_ops=5000):
         with torch.cuda.graph(graph):
-            for _ in range(1000):
+            for _ in range(100):
                 x.neg_()
-        for _ in range(1200):
+        for _ in range(2000):
             graph.replay()
-        torch.cuda.synchronize()
-        x @ x
-    """)
-    done = run("record", "-o", "run.parquet", flood)
-    totals = (report := torchflops.analyze("run.parquet")).summary["totals"]
-    if totals["launches"] > 1_200_000:
-        pytest.skip("this torch's buffer held every kernel")
-    assert "buffer filled" in done.stderr and "buffer filled" in " ".join(report.notes)
-    assert totals["idle_pct"] is None
+            torch.cuda.synchronize()
+    assert len(torchflops.analyze("run.parquet").by("launch")) < 100_000
 
 
 def test_graphs_captured_before_the_window_keep_their_own_shapes():

@@ -60,7 +60,10 @@ def why_not(case: BenchCase) -> str | None:
         return "torch has no 8-bit product with a batch, alpha or beta"
     for device in (case.device, *(["cpu"] if case.transfer else [])):
         if bytes_needed(case) > free_bytes(device):
-            return f"needs {bytes_needed(case):,} bytes ({size(bytes_needed(case))}), and {device} has {size(free_bytes(device))} free"
+            return (
+                f"needs {bytes_needed(case):,} bytes ({size(bytes_needed(case))}), and {device} has "
+                f"{size(free_bytes(device))} free"
+            )
     return None
 
 

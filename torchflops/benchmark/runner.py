@@ -61,7 +61,10 @@ class Runner:
                 run = gemm.Product(probe).run
                 self._cpu_rates[key] = _PROBE_SIZE**3 / min(seconds_per_call(run, "cpu", 1) for _ in range(4))
         if case.batch * case.m * case.n * case.k / self._cpu_rates[key] > self._slowest_call_s:
-            return f"one product would take over {self._slowest_call_s:g} s, as when the CPU only emulates a format; raise --budget"
+            return (
+                f"one product would take over {self._slowest_call_s:g} s, as when the CPU only emulates a format; "
+                "raise --budget"
+            )
         return None
 
     def run_gemm(self, case: BenchCase) -> None:

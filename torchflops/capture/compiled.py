@@ -15,20 +15,26 @@ from torch.autograd import profiler
 
 from torchflops import markers
 from torchflops.capture.dynamo import never_compiled
+from torchflops.capture.op_counter import OperatorCounter
 from torchflops.capture.patching import patch, when_imported
 from torchflops.capture.step_finder import OPTIMIZER, StepFinder
 from torchflops.columns import Table
 
+_OPERATORS_PER_KERNEL = 2
+_TYPICAL_GRAPH = 200
 _PARAMETERS = re.compile(r"^def \w+\((.*?)\):", re.M | re.S)
 _CONSTANT = re.compile(r"^    ([A-Z][A-Z_\d]*)(?: ?: tl\.constexpr)? = ([\w*+ '\"]+?) *(?:#.*)?$", re.M)
 
 
-def watch_graphs(undo: ExitStack, steps: StepFinder, profile_capture: Callable[[ExitStack], None]) -> None:
+def watch_graphs(
+    undo: ExitStack, steps: StepFinder, profile_capture: Callable[[ExitStack], None], budget: OperatorCounter | None
+) -> None:
     """Marks each capture and replay with its graph's number. `profile_capture` has the profiler run until undone."""
     graph_type, serial = torch.cuda.CUDAGraph, itertools.count()
     begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
     numbers: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
     holds_optimizer: set[str] = set()
+    operators: dict[str, OperatorCounter] = {}
     capture = ExitStack()
 
     @never_compiled
@@ -39,6 +45,9 @@ def watch_graphs(undo: ExitStack, steps: StepFinder, profile_capture: Callable[[
             steps.capturing, steps.captured_optimizer = True, False
             profile_capture(starting)
             starting.enter_context(_RecordFunctionFast(markers.encode("capture", numbers[graph])))
+            counter = operators[numbers[graph]] = OperatorCounter()
+            starting.callback(counter.stop)
+            counter.start()
             begin(graph, *args, **kwargs)
             capture.push(starting.pop_all())
 
@@ -55,6 +64,10 @@ def watch_graphs(undo: ExitStack, steps: StepFinder, profile_capture: Callable[[
         steps.outermost_replay(id(graph))
         with _RecordFunctionFast(markers.encode("replay", number)):
             replay(graph)
+        if budget and profiler._is_profiler_enabled:  # a replay calls no operator, but its kernels fill the trace
+            budget.replayed += (
+                operators[number].calls // _OPERATORS_PER_KERNEL + 1 if number in operators else _TYPICAL_GRAPH
+            )
         if number in holds_optimizer:
             steps.advance(OPTIMIZER)
 

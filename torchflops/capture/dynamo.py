@@ -37,11 +37,13 @@ def patch_unseen(undo: ExitStack, owner: Any, name: str, replacement: Any) -> No
 
     @contextmanager
     def lifted() -> Iterator[None]:
-        with ExitStack() as restore:
-            if vars(owner)[name] is replacement:
-                setattr(owner, name, original)
-                restore.callback(lambda: in_force and setattr(owner, name, replacement))
+        if was_patched := vars(owner)[name] is replacement:
+            setattr(owner, name, original)
+        try:
             yield
+        finally:
+            if was_patched and in_force:
+                setattr(owner, name, replacement)
 
     def lift_while_tracing(dynamo: ModuleType) -> None:
         patch(undo, dynamo.convert_frame, "_compile", lifted()(dynamo.convert_frame._compile))

@@ -6,8 +6,9 @@ one recompiles it.
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -21,6 +22,9 @@ from torch.compiler import is_compiling
 from torchflops import markers
 from torchflops.capture.dynamo import active_compiler, patch_unseen, transparent
 
+_Known = tuple[ref[nn.Module], str, bool]
+"""A module, its marker, and whether it has parameters."""
+
 
 class _Depth(threading.local):
     inside = False
@@ -30,8 +34,9 @@ class ModuleWatcher:
     """`on_outermost` gets each call of a module with parameters that no other module made, before it runs."""
 
     def __init__(self, undo: ExitStack, on_outermost: Callable[[int, object], None]) -> None:
-        self._known: dict[int, tuple[ref[nn.Module], str, bool]] = {}
-        self._roots: list[str] = []
+        self._known: dict[int, _Known] = {}
+        self._roots: dict[int, tuple[str, str]] = {}
+        self._titles = Counter[str]()
         self._watching = True
         self.calls = 0
         self.depth = _Depth()
@@ -61,34 +66,46 @@ class ModuleWatcher:
         patch_unseen(undo, nn.Module, "__call__", call)
         undo.callback(setattr, self, "_watching", False)  # torch.compile(model) keeps the bound wrapper
 
-    def _learn(self, module: nn.Module, frame: FrameType | None) -> tuple[ref[nn.Module], str, bool]:
-        """A model is not always called itself (`generate`, `training_step`), so the callers' variables are searched."""
-        root = module
-        if _has_parameters(module):
-            while frame:
-                for value in list(frame.f_locals.values()):
-                    if (
-                        issubclass(type(value), nn.Module)
-                        and "_modules" in vars(value)
-                        and any(each is root for each in value.modules())
-                    ):
-                        root = value
-                frame = frame.f_back
-        title, prefix = type(getattr(root, "_modules", {}).get("_orig_mod", root)).__name__, ""
-        if _has_parameters(root) and id(root) not in self._known:
-            self._roots.append(title)
-            title += f"#{self._roots.count(title)}" * (self._roots.count(title) > 1)
-            prefix = f"{title}." * (len(self._roots) > 1)  # a second model's paths must not mix with the first's
+    def _learn(self, module: nn.Module, caller: FrameType) -> _Known:
+        # Modules override nearly everything, and whatever one does, the program must go on.
+        with suppress(Exception):
+            self._name_all(_root_of(module, caller) if _has_parameters(module) else module)
+        if not self._knows(module):
+            self._known[id(module)] = ref(module), markers.encode("module", type(module).__name__), False
+        return self._known[id(module)]
+
+    def _knows(self, module: nn.Module) -> bool:
+        return id(module) in self._known and self._known[id(module)][0]() is module
+
+    def _name_all(self, root: nn.Module) -> None:
+        title, prefix = type(dict(root.named_children()).get("_orig_mod", root)).__name__, ""
+        if self._knows(root):
+            title, prefix = self._roots.get(id(root), (title, ""))
+        elif _has_parameters(root):
+            self._titles[title] += 1
+            title += f"#{self._titles[title]}" * (self._titles[title] > 1)
+            prefix = f"{title}." * bool(self._roots)  # a second model's paths must not mix with the first's
+            self._roots[id(root)] = title, prefix
         for path, each in root.named_modules():
-            path = ".".join(part for part in path.split(".") if part != "_orig_mod")
-            if not (entry := self._known.get(id(each))) or entry[0]() is not each:
+            if not self._knows(each):
+                path = ".".join(part for part in path.split(".") if part != "_orig_mod")
                 label = markers.encode("module", prefix + path if path else title)
                 self._known[id(each)] = ref(each), label, _has_parameters(each)
-        return self._known[id(module)]
+
+
+def _root_of(module: nn.Module, frame: FrameType | None) -> nn.Module:
+    """A model is not always called itself (`generate`, `training_step`), so the callers' variables are searched."""
+    while frame:
+        for value in list(frame.f_locals.values()):
+            is_module = issubclass(type(value), nn.Module) and "_modules" in vars(value)
+            if is_module and any(each is module for each in value.modules()):
+                module = value
+        frame = frame.f_back
+    return module
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return any(each._parameters and any(p is not None for p in each._parameters.values()) for each in module.modules())
+    return next(module.parameters(), None) is not None
 
 
 def _first_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

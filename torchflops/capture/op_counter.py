@@ -24,19 +24,17 @@ class _RecordFunctionCallback(ctypes.Structure):
     )
 
 
-_samples = itertools.count()
-# Never freed, since a call in flight may outlive its removal. It runs no bytecode, so it swallows no Ctrl-C.
-_observer = _Observer(_samples.__next__)
-
-
-def _samples_taken() -> int:
-    return int(repr(_samples).removeprefix("count(").removesuffix(")"))
+# Never freed, since a call in flight may outlive an observer's removal.
+_observers: list[object] = []
 
 
 class OperatorCounter:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int = 1) -> None:
+        """The larger the budget, the rarer the samples. Without one, every call is counted."""
         self._probability = min(1.0, _SAMPLES_PER_BUDGET / budget)
-        self._first_sample = _samples_taken()
+        self._samples, self.replayed = itertools.count(), 0
+        self._observer = _Observer(self._samples.__next__)  # it runs no bytecode, so it swallows no Ctrl-C
+        _observers.append(self._observer)
         library = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"))))
         self._add = library._ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE
         self._add.argtypes, self._add.restype = [_RecordFunctionCallback], ctypes.c_uint64
@@ -45,7 +43,7 @@ class OperatorCounter:
         self._handle: int | None = None
 
     def start(self) -> None:
-        self._handle = self._add(_RecordFunctionCallback(None, _observer, self._probability, (True,) * 10))
+        self._handle = self._add(_RecordFunctionCallback(None, self._observer, self._probability, (True,) * 10))
 
     def stop(self) -> None:
         if self._handle is not None:
@@ -54,4 +52,5 @@ class OperatorCounter:
 
     @property
     def calls(self) -> int:
-        return round((_samples_taken() - self._first_sample) / self._probability)
+        samples = int(repr(self._samples).removeprefix("count(").removesuffix(")"))
+        return round(samples / self._probability) + self.replayed

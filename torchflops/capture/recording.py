@@ -75,7 +75,7 @@ class Recording:
         self._session: Session | None = None
         self._periods: list[Trace] = []
         self._opened_at: float | None = None
-        self._entered = self._finished = self._ends_cycle = False
+        self._entered = self._finished = self._ends_cycle = self._terminated = False
         self._untold: list[str] = []
         self._failure: Exception | None = None
 
@@ -104,6 +104,8 @@ class Recording:
             f"The program ended early with {kind.__name__}." if kind and failed else None, program_ended=not failed
         )
         self._handlers.close()
+        if self._terminated:
+            self._terminate()
         for note in self._untold:
             warnings.warn(note, TorchflopsWarning, stacklevel=2)
         if self._failure:
@@ -124,15 +126,13 @@ class Recording:
         )
         children.watch_children(undo, self._children)
         self._python_threads = threads.watch_python_threads(undo)
-        compiled.watch_graphs(undo, self._steps, self._profile_capture)
+        compiled.watch_graphs(undo, self._steps, self._profile_capture, self._counter)
         compiled.watch_triton(undo)
         before(undo, torch.autograd.profiler.profile, "_prepare_trace", self._give_way)
         before(
             undo, os, "_exit", lambda status: self._finish("The program ended early with os._exit." if status else None)
         )
-        watchdog.save_when_terminated(
-            self._handlers, lambda: self._busy, lambda: self._finish("The program was ended early by SIGTERM.")
-        )
+        watchdog.on_sigterm(self._handlers, self._on_sigterm)
         watchdog.start_watchdog(self._handlers, lambda: self._due() is not None, self._act_if_due)
 
     @contextmanager
@@ -195,13 +195,16 @@ class Recording:
 
     def _due(self) -> Callable[[], None] | None:
         window, now = self._window, time.monotonic()
+        if self._terminated:
+            return self._terminate
         if self._finished:
             return None
         if self._opened_at is None:
             return (lambda: self._follow(0)) if window.delay and now >= (self._began or 0) + window.delay else None
         if self._counter and self._counter.calls >= (window.max_ops or 0):
             return lambda: self._finish(
-                f"The recording is partial: it stopped at its budget of about {window.max_ops:,} operator calls, and the "
+                f"The recording is partial: it stopped at its budget of about {window.max_ops:,} operator "
+                "calls, and the "
                 "program ran on. Choose a window with --skip and --steps or --delay and --seconds, or raise --max-ops."
             )
         return self._finish if window.seconds and now >= self._opened_at + window.seconds else None
@@ -214,6 +217,17 @@ class Recording:
                         action()
             finally:
                 self._lock.release()
+
+    def _on_sigterm(self) -> None:
+        """If the trace is being saved just now, the watchdog ends the program afterwards."""
+        self._terminated = True
+        if os.getpid() != self._pid:
+            watchdog.die_of_sigterm()
+        self._act_if_due()
+
+    def _terminate(self) -> None:
+        self._finish("The program was ended early by SIGTERM.")
+        watchdog.die_of_sigterm()
 
     def _give_way(self, profile: object) -> None:
         if not isinstance(profile, OwnProfile):
@@ -271,8 +285,11 @@ class Recording:
             )
         if self._children:
             yield (
-                f"The program started child processes ({', '.join(self._children)}), and their work is not in this trace. "
+                f"The program started child processes ({', '.join(self._children)}), and their work is not in "
+                "this trace. "
                 "Start each under `torchflops record` (with torchrun or mpirun), or call torchflops.record in it."
             )
         if torch.version.cuda and self._opened_at and os.environ.get("CUDA_VISIBLE_DEVICES") != self._visible_devices:
-            yield "CUDA_VISIBLE_DEVICES changed after the profiler had started CUDA, so it had no effect. Set it earlier."
+            yield (
+                "CUDA_VISIBLE_DEVICES changed after the profiler had started CUDA, so it had no effect. Set it earlier."
+            )

@@ -52,6 +52,10 @@ class ScriptRecorder:
         except BaseException as error:
             self._error = error
             raise
+        finally:
+            # A program that never called torch gets its empty trace now: at exit, Python starts no more threads.
+            if all(each.daemon or each is threading.main_thread() for each in threading.enumerate()):
+                self._start()
 
     def _wait_for_first_call(self) -> None:
         """Starting the profiler starts CUDA, and many programs set CUDA_VISIBLE_DEVICES after their imports."""

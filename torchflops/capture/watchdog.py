@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from torchflops.capture.dynamo import never_compiled
 
@@ -17,9 +16,9 @@ _NUDGE = signal.SIGURG  # ignored by default, and only ever simulated
 
 
 def start_watchdog(undo: ExitStack, is_due: Callable[[], bool], act: Callable[[], None]) -> None:
-    """Calls `act` while `is_due`: between two of the main thread's operators, or from here if that thread is waiting."""
+    """Calls `act` while `is_due`: between two of the main thread's operators, or from here if that is waiting."""
     stopping = threading.Event()
-    can_nudge = _handle(undo, _NUDGE, lambda _: act())
+    can_nudge = _handle(undo, _NUDGE, act)
 
     def watch() -> None:
         due_since = None
@@ -34,31 +33,25 @@ def start_watchdog(undo: ExitStack, is_due: Callable[[], bool], act: Callable[[]
     threading.Thread(target=watch, name="torchflops-watchdog", daemon=True).start()
 
 
-def save_when_terminated(undo: ExitStack, is_busy: Callable[[], bool], save: Callable[[], None]) -> None:
-    """After saving, the signal does what it would have done. A program with its own handler ends in its own way."""
-
-    def save_and_end(number: int) -> None:
-        if is_busy():  # perhaps saving already
-            threading.Timer(_PATIENCE_S, os.kill, (os.getpid(), number)).start()
-            return
-        signal.signal(number, signal.SIG_IGN)
-        try:
-            save()
-        finally:
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
-
+def on_sigterm(undo: ExitStack, action: Callable[[], None]) -> None:
+    """Unless the program has its own handler, and so ends in its own way."""
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        _handle(undo, signal.SIGTERM, save_and_end)
+        _handle(undo, signal.SIGTERM, action)
 
 
-def _handle(undo: ExitStack, number: int, action: Callable[[int], None]) -> bool:
+def die_of_sigterm() -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGTERM)  # from another thread, this runs the handler, which comes back here
+
+
+def _handle(undo: ExitStack, number: int, action: Callable[[], None]) -> bool:
     if threading.current_thread() is not threading.main_thread():
         return False
 
     @never_compiled
-    def handler(number: int, _: Any) -> None:
-        action(number)
+    def handler(*_: object) -> None:
+        action()
 
     def restore() -> None:
         if signal.getsignal(number) is handler and threading.current_thread() is threading.main_thread():

@@ -35,19 +35,23 @@ def with_counters(recording: Trace, counts: Trace, only: Filter) -> Trace:
     events = recording.events
     rows = indices(events.category.isin("kernel") & events.name.test(re.compile(only.pattern).match))
     rows = rows[np.lexsort((events.start_ns[rows], events.correlation[rows]))][only.skip :][: 2 * len(counts.events)]
-    matcher = SequenceMatcher(None, _identities(events[rows]), _identities(counts.events), autojunk=False)
-    pairs = np.array(
-        [(a + i, b + i) for a, b, size in matcher.get_matching_blocks() for i in range(size)], np.int64
-    ).reshape(-1, 2)
+    recorded, measured = _identities(events[rows]), _identities(counts.events)
+    pairs = [
+        (one, other)
+        for kind, *bounds in SequenceMatcher(None, recorded, measured, autojunk=False).get_opcodes()
+        for one, other in zip(range(*bounds[:2]), range(*bounds[2:]), strict=False)
+        # Kineto leaves the longest names mangled.
+        if kind == "equal" or (measured[other][0] in recorded[one][0] and measured[other][1:] == recorded[one][1:])
+    ]
+    twins, readings = np.array(pairs, np.int64).reshape(-1, 2).T
     notes = [*recording.metadata.notes, *counts.metadata.notes]
-    if unpaired := len(counts.events) - len(pairs):
-        notes.append(f"{counted(unpaired, 'counted launch', 'counted launches')} had no twin in the recorded run.")
-    strays = counts.events[np.setdiff1d(np.arange(len(counts.events)), pairs[:, 1])]
-    paired = events.assign(
-        attributes=events.attributes.replace(rows[pairs[:, 0]], counts.events.attributes[pairs[:, 1]])
-    )
+    if unpaired := len(measured) - len(pairs):
+        notes.append(
+            f"Left out: {counted(unpaired, 'counted launch', 'counted launches')} that the recorded run lacks."
+        )
+    attributes = events.attributes.replace(rows[twins], counts.events.attributes[readings])
     metadata = replace(recording.metadata, source="ncu", notes=notes, complete=not notes, events=None)
-    return Trace(Table.concat([paired, strays.assign(correlation=np.full(len(strays), -1))]), metadata)
+    return Trace(events.assign(attributes=attributes), metadata)
 
 
 def _identities(kernels: Table) -> list[tuple[str, str, str]]:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from torchflops.counting.ncu_csv import HEADER, read_ncu_csv
+from torchflops.counting.ncu_csv import header_line, read_ncu_csv
 from torchflops.errors import TorchflopsError, counted
 from torchflops.trace import Metadata, Trace, event_table
 
@@ -27,7 +28,7 @@ _NO_PERMISSION = (
     "this user may not read the GPU's performance counters (ERR_NVGPUCTRPERM). Run as root, give the container "
     "--cap-add SYS_ADMIN, or have the nvidia module loaded with NVreg_RestrictProfilingToAdminUsers=0."
 )
-_POLL_S = 0.02
+_POLL_S = 0.002
 
 
 @dataclass(frozen=True)
@@ -75,27 +76,31 @@ def available_metrics(ncu: str) -> list[str]:
 def count(ncu: str, metrics: list[str], command: list[str], only: Filter) -> tuple[Trace, int]:
     """The trace, and the program's exit status."""
     with tempfile.TemporaryDirectory(prefix="torchflops-") as folder:
-        log = Path(folder, "ncu.csv")
+        log, result = Path(folder, "log"), Path(folder, "result.ncu-rep")
         options = {
             "--clock-control": "none",
             "--target-processes": "all",
-            "--page": "raw",
-            "--print-units": "base",
+            "--export": result,
             "--log-file": log,
             "--metrics": ",".join(metrics),
             "--kernel-name-base": "demangled",
             "--kernel-name": f"regex:{only.pattern}",
             "--launch-skip": only.skip,
         } | ({"--launch-count": only.launches + 1} if only.launches else {})  # one more shows that there are more
-        status, memory = _run([ncu, "--csv", *(str(each) for pair in options.items() for each in pair), *command])
+        status, memory = _run([ncu, *(str(each) for pair in options.items() for each in pair), *command], log)
         said = log.read_text(errors="replace") if log.exists() else ""
+        as_csv = [ncu, "--import", str(result), "--csv", "--page", "raw", "--print-units", "base"]
+        table = subprocess.run(
+            as_csv, capture_output=True, text=True, errors="replace", env=os.environ | {"LC_ALL": "C"}
+        ).stdout
     errors = [line.removeprefix("==ERROR== ") for line in said.splitlines() if line.startswith("==ERROR==")]
     own_errors = [line for line in errors if "application returned an error code" not in line]
     if "ERR_NVGPUCTRPERM" in said:
         raise TorchflopsError(_NO_PERMISSION)
-    if own_errors and not HEADER.search(said):
+    has_kernels = header_line(table.splitlines()) is not None
+    if own_errors and not has_kernels:
         raise TorchflopsError(f"Nsight Compute failed: {' '.join(own_errors)}")
-    trace = read_ncu_csv(said) if HEADER.search(said) else Trace(event_table(0), Metadata(source="ncu"))
+    trace = read_ncu_csv(table) if has_kernels else Trace(event_table(0), Metadata(source="ncu"))
     gaps = [*_gaps(len(trace.events), only, status), *(f"Nsight Compute: {line}" for line in own_errors)]
     trace.metadata.notes += gaps
     trace.metadata.complete, trace.metadata.peak_reserved_bytes = not gaps, memory
@@ -105,9 +110,10 @@ def count(ncu: str, metrics: list[str], command: list[str], only: Filter) -> tup
 def _gaps(launches: int, only: Filter, status: int) -> list[str]:
     conditions = {
         "Nothing was counted: the program launched no kernel that passes the filters.": not launches,
-        f"The count is partial: it stopped after {counted(only.launches, 'launch', 'launches')}. Raise --launches; 0 counts all.": 0
-        < only.launches
-        < launches,
+        (
+            f"The count is partial: it stopped after {counted(only.launches, 'launch', 'launches')}. Raise "
+            "--launches; 0 counts all."
+        ): 0 < only.launches < launches,
         f"The count is partial: it leaves out the first {counted(only.skip, 'launch', 'launches')}.": only.skip,
         f"The count is partial: it has only kernels that match {only.kernel!r}.": only.kernel,
         f"The program ended with status {status}.": status,
@@ -115,28 +121,39 @@ def _gaps(launches: int, only: Filter, status: int) -> list[str]:
     return [note for note, holds in conditions.items() if holds]
 
 
-def _run(command: list[str]) -> tuple[int, int | None]:
+def _run(command: list[str], log: Path) -> tuple[int, int | None]:
     """The exit status, and the most GPU memory that NVML saw the program's processes hold."""
-    peak = 0
     with subprocess.Popen(command, close_fds=False) as process:  # MPICH talks to a rank through inherited files
         # Ctrl-C reaches the program by itself. Either way ncu then writes what it has.
         previous = (
             signal.signal(signal.SIGINT, lambda *_: None),
             signal.signal(signal.SIGTERM, lambda *_: _terminate_program(process.pid)),
         )
-        with suppress(pynvml.NVMLError, psutil.Error):
-            pynvml.nvmlInit()
-            gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-            while process.poll() is None:
-                family = {child.pid for child in psutil.Process(process.pid).children(recursive=True)}
-                users = (user for gpu in gpus for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
-                peak = max(peak, sum(user.usedGpuMemory or 0 for user in users if user.pid in family))
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_POLL_S)
+        peak = _peak_memory(process, log)
         status = process.wait()
     signal.signal(signal.SIGINT, previous[0])
     signal.signal(signal.SIGTERM, previous[1])
     return status if status >= 0 else 128 - status, peak or None
+
+
+def _peak_memory(process: "subprocess.Popen[bytes]", log: Path) -> int:
+    """While ncu replays a kernel it holds a copy of the program's memory, so only readings between replays count."""
+    peak, family, looked_at = 0, set[int](), 0.0
+    with suppress(pynvml.NVMLError, psutil.Error):
+        pynvml.nvmlInit()
+        gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        while process.poll() is None:
+            if time.monotonic() > looked_at + 0.1:
+                family, looked_at = (
+                    {child.pid for child in psutil.Process(process.pid).children(recursive=True)},
+                    time.monotonic(),
+                )
+            said = log.read_bytes() if log.exists() else b""
+            users = [user for gpu in gpus for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
+            time.sleep(_POLL_S)
+            if said.endswith(b"\n") and log.stat().st_size == len(said):  # a replay's progress is an unfinished line
+                peak = max(peak, sum(user.usedGpuMemory or 0 for user in users if user.pid in family))
+    return peak
 
 
 def _terminate_program(ncu: int) -> None:

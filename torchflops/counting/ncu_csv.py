@@ -22,15 +22,17 @@ _SCALES = {
     },
 }
 MAX_CSV_BYTES = 2**28
-HEADER = re.compile(r'^"?ID"?([,;\t])"?Process ID', re.M)
+
+
+def header_line(lines: list[str]) -> int | None:
+    return next((number for number, line in enumerate(lines) if "Process ID" in line and "Kernel Name" in line), None)
 
 
 def read_ncu_csv(text: str) -> Trace:
     """The program's own output and ncu's messages may stand around the table."""
-    if not (header := HEADER.search(text)):
+    if (first := header_line(lines := text.splitlines())) is None:
         raise TorchflopsError("not a trace: expected Parquet, a PyTorch profiler's JSON, or Nsight Compute's CSV")
-    first_line = text.count("\n", 0, header.start()) + 1
-    reader = csv.DictReader(text[header.start() :].splitlines(), delimiter=header[1])
+    reader = csv.DictReader(lines[first:], delimiter=max(",;\t", key=lines[first].count), skipinitialspace=True)
     names = [name for name in reader.fieldnames or () if _COUNTER.fullmatch(name)]
     if "Metric Name" in (reader.fieldnames or ()):
         raise TorchflopsError("this is Nsight Compute's details page; export it with --csv --page raw")
@@ -42,16 +44,18 @@ def read_ncu_csv(text: str) -> Trace:
     kernels, gpus, clock = [], {}, 0
     try:
         for row in reader:
-            if not row["ID"] and row[_DURATION] in _SCALES and row[_DURATION]:
+            if row[_DURATION] and row[_DURATION] in _SCALES:
                 units = row
-            elif row["ID"].isdecimal() and row["Process ID"]:
+            elif row["Kernel Name"] and _NUMBER.fullmatch(row["ID"]):
                 if None in row.values():
                     raise ValueError("the row is cut off")
                 kernels.append(_kernel(row, units, names) | {"start_ns": clock})
                 clock += kernels[-1]["duration_ns"]
                 gpus[kernels[-1]["device"]] = _gpu(row)
-    except (ValueError, KeyError, csv.Error) as error:
-        raise TorchflopsError(f"line {first_line + reader.line_num - 1} of the CSV: {error}") from error
+    except (ValueError, KeyError, TypeError, csv.Error) as error:
+        raise TorchflopsError(f"line {first + reader.line_num} of the CSV: {error}") from error
+    if not kernels:
+        raise TorchflopsError("the CSV has a header but no kernel")
     notes = [] if any("tensor" in name for name in names) else ["No tensor-core counters were collected."]
     return Trace(events_from_records(kernels), Metadata(source="ncu", gpus=list(gpus.values()), notes=notes))
 
@@ -69,9 +73,9 @@ def _kernel(row: dict[str, str], units: dict[str, str], counters: list[str]) -> 
         "category": "kernel",
         "name": row["Kernel Name"],
         "duration_ns": _number(row, units, _DURATION),
-        "device": int(row["Device"]),
-        "stream": int(row["Stream"]),
-        "correlation": int(row["ID"]),
+        "device": _number(row, {}, "Device"),
+        "stream": _number(row, {}, "Stream"),
+        "correlation": _number(row, {}, "ID"),
         **{name: "[" + ",".join(re.findall(r"\d+", row[f"{name.title()} Size"])) + "]" for name in ("grid", "block")},
         "attributes": to_attributes({"counters": {name: _number(row, units, name) for name in counters}}),
     }
@@ -83,5 +87,9 @@ def _gpu(row: dict[str, str]) -> Gpu:
         for name in ("device__attribute_multiprocessor_count", "device__attribute_total_memory")
     )
     return Gpu(
-        int(row["Device"]), row.get("device__attribute_display_name") or "unnamed GPU", row.get("CC"), sm_count, memory
+        _number(row, {}, "Device"),
+        row.get("device__attribute_display_name") or "unnamed GPU",
+        row.get("CC"),
+        sm_count,
+        memory,
     )

@@ -116,7 +116,8 @@ def _parse(batch: bytes | memoryview) -> _Document:
     if isinstance(failure, msgspec.ValidationError):
         raise failure
     position = re.search(r"\(byte (\d+)\)", str(failure))
-    if not position or len(text[int(position[1]) :].rstrip(b"\0 \r\n")) <= 1:
+    # A killed job can leave zeros at the end, and a bare list has been given a closing brace.
+    if not position or (len(text[int(position[1]) :].rstrip(b"\0 \r\n")) <= 1 and "comma" not in str(failure)):
         raise TorchflopsError("the trace is cut off: it ends before its last event does. Copy or export it again.")
     near = text[max(0, int(position[1]) - 60) : int(position[1]) + 20].decode(errors="replace")
     raise TorchflopsError(f"not a valid trace: the JSON is damaged near {' '.join(near.split())!r}")
