@@ -10,9 +10,17 @@ from torchflops.analysis.overview import judged_rows
 from torchflops.analysis.render.formatting import scaled, time
 from torchflops.analysis.render.layout import Block, Data, Line, grid
 from torchflops.analysis.report import Report
+from torchflops.columns import Coded
 from torchflops.errors import TorchflopsError
 
 _SHOWN = 20
+_PROBLEM = ("precision", "m", "n", "k", "batch", "layout", "alpha", "beta")
+_CASE = ("rank", "experiment", "device", *_PROBLEM, "threads", "cache", "mode", "transfer")
+_PER = {
+    "call": "for one call of each case that both ran (medians)",
+    "step": "a step (median)",
+    "run": "over each whole run, since both need steps to compare those",
+}
 
 
 @dataclass
@@ -29,9 +37,13 @@ class _Side:
 
 
 def compare(before: Report, after: Report) -> Data:
-    """Times are for one step if both runs have steps, and for the whole run otherwise."""
-    per_step = bool(before.summary["steps"] and after.summary["steps"])
-    old, new = (_sides(report, per_step) for report in (before, after))
+    """Times are for one call of two benchmarks, one step of two runs that have steps, and otherwise the whole run."""
+    per = next(
+        (per for per, key in (("call", "bench"), ("step", "steps")) if before.summary[key] and after.summary[key]),
+        "run",
+    )
+    with_shapes = all(report.job.summary.ledger.shape.test(bool).any() for report in (before, after))
+    old, new = (_sides(report, per, with_shapes) for report in (before, after))
     rows = [_row(key[1], old.pop(key), new.pop(key)) for key in [key for key in old if key in new]]
     # Another precision, back end or compiler can change the operator and leave the work the same.
     unmatched = {(side.category, key[1]): key for key, side in new.items() if side.flops and key[1]}
@@ -41,13 +53,13 @@ def compare(before: Report, after: Report) -> Data:
     rows += [_row(key[1], side, None) for key, side in old.items()] + [
         _row(key[1], None, side) for key, side in new.items()
     ]
-    busy = [_busy_us(report, per_step) for report in (before, after)]
+    busy = _busy_us(before, after, per)
     moved = Counter[str]()
     for row in rows:
         if row["moved"]:
             moved[row["moved"]] += round(row["after_flops"])
     return {
-        "per": "step" if per_step else "run",
+        "per": per,
         "before_busy_us": busy[0],
         "after_busy_us": busy[1],
         "slowdown_pct": 100 * (busy[1] / busy[0] - 1) if busy[0] else None,
@@ -62,6 +74,9 @@ def check_comparable(before: Report, after: Report) -> None:
     """A gate must not pass or fail on times that mean different things."""
     if bool(before.summary["steps"]) != bool(after.summary["steps"]):
         raise TorchflopsError("--max-slowdown needs steps in both traces or in neither")
+    old, new = _case_times(before), _case_times(after)
+    if (old or new) and old.keys().isdisjoint(new):
+        raise TorchflopsError("--max-slowdown on a benchmark needs another with some of the same cases")
     for report in (before, after):
         name = report.inputs[0]
         if not report.summary["totals"]["busy_us"] or any(each.lacks_kernels for each in report.job.summary.processes):
@@ -70,15 +85,24 @@ def check_comparable(before: Report, after: Report) -> None:
             raise TorchflopsError(f"--max-slowdown cannot judge {name}: it is partial")
 
 
-def _busy_us(report: Report, per_step: bool) -> float:
-    return float(report.summary["steps" if per_step else "totals"]["busy_us"])
+def _busy_us(before: Report, after: Report, per: str) -> list[float]:
+    if per != "call":
+        return [report.summary["steps" if per == "step" else "totals"]["busy_us"] for report in (before, after)]
+    old, new = _case_times(before), _case_times(after)
+    return [sum(times[case] for case in old.keys() & new.keys()) for times in (old, new)]
 
 
-def _sides(report: Report, per_step: bool) -> dict[tuple[str | None, str | None], _Side]:
-    job = report.job
+def _case_times(report: Report) -> dict[tuple[Any, ...], float]:
+    rows = report.summary["bench"]["results"] if report.summary["bench"] else []
+    return {tuple(row[name] for name in _CASE): row["median_us"] for row in rows if row.get("median_us")}
+
+
+def _sides(report: Report, per: str, with_shapes: bool) -> dict[tuple[str | None, str | None], _Side]:
+    job, per_step = report.job, per == "step"
     steps = sorted({step.number for process in job.summary.processes for step in process.steps})
     ledger = judged_rows((report.narrowed(step=steps) if per_step else report).job.summary.ledger)
     divisor = sum(len(process.steps) for process in job.summary.processes) if per_step else 1
+    ledger = ledger if with_shapes else ledger.assign(shape=Coded.full(len(ledger), None))
     keys = ("op", "shape", "category", "unit", "precision")
     sides: dict[tuple[str | None, str | None], _Side] = {}
     for row in views.to_records(summed(ledger, *keys).select(*keys, "calls", "duration_ns", "math_ns", "flops")):
@@ -90,6 +114,12 @@ def _sides(report: Report, per_step: bool) -> dict[tuple[str | None, str | None]
             side.flops += row["flops"] / divisor
             side.math_us += row["math_ns"] / 1000 / divisor
             side.ran_as = tuple(sorted({*side.ran_as, f"{row['unit']}/{row['precision']}"}))
+    if per == "call":  # a benchmark chooses its own number of repeats
+        for side in sides.values():
+            calls, side.calls = side.calls or 1, 1
+            side.duration_us /= calls
+            side.flops /= calls
+            side.math_us /= calls
     return sides
 
 
@@ -122,11 +152,7 @@ def _row(shape: str | None, old: _Side | None, new: _Side | None) -> Data:
 def comparison_blocks(comparison: Data) -> list[Block]:
     devices = [", ".join(comparison[f"{side}_devices"]) for side in ("before", "after")]
     change = "" if comparison["slowdown_pct"] is None else f" ({comparison['slowdown_pct']:+.1f}%)"
-    per = (
-        "a step (median)"
-        if comparison["per"] == "step"
-        else "over each whole run, since both need steps to compare those"
-    )
+    per = _PER[comparison["per"]]
     rows = comparison["operators"]
     blocks: list[Block] = [
         Line(" -> ".join(dict.fromkeys(devices)), style="heading"),

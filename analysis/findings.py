@@ -12,6 +12,7 @@ from torchflops.analysis.gap import memory_time_ns
 from torchflops.analysis.hardware import Device
 from torchflops.analysis.kernels import short_name
 from torchflops.analysis.ledger import peak_pct, summed, tflops
+from torchflops.analysis.render.formatting import significant, time
 from torchflops.columns import Array, Groups, Table, apply
 from torchflops.errors import counted
 
@@ -19,9 +20,9 @@ from torchflops.errors import counted
 _GEMM_EFFICIENCY = 0.7
 _ATTENTION_EFFICIENCY = 0.35
 _SHORTEST_KERNEL_NS = 3000
-_WORTH_TELLING = 0.03
+_WORTH_TELLING = 0.03  # of the busy time
+_VISIBLE = 0.005  # of all time
 _IDLE_WORTH_TELLING = 0.25
-_LAUNCH_BOUND_GAP_NS = 150_000
 _FEW_ROWS = 16
 _UNALIGNED_KERNEL = re.compile(r"_align[124]\b|_align[124]_|aligna[248]_")
 _TRANSPOSE = re.compile(r"n[chw]{3}To\w*N[chw]{3}|batched_transpose|transpose_[NC][NC]HW")
@@ -36,30 +37,47 @@ class Finding:
     estimated_saving_us: float
 
 
-def find(ledger: Table, idle_ns: float | None, profiled: bool, is_benchmark: bool) -> list[dict[str, Any]]:
-    """`idle_ns` is the GPU's idle time, which holds the profiler's overhead if `profiled`."""
+@dataclass(frozen=True)
+class Circumstances:
+    idle_ns: float | None
+    profiled: bool
+    """The idle time holds the profiler's overhead."""
+    devices: int
+    hfu_pct: float | None
+    is_benchmark: bool
+
+
+def find(ledger: Table, run: Circumstances) -> list[dict[str, Any]]:
+    """Evidence is summed over all GPUs, and a saving is one GPU's, which is what the run would gain."""
     gpu = ledger[~ledger.kind.isin("cpu")]
     busy = float(gpu.busy_ns.sum())
+    whole = busy + (run.idle_ns or 0)
     found = [*_misaligned(gpu)]
-    if not is_benchmark:  # there, the slow way was asked for
+    if not run.is_benchmark:  # there, the slow way was asked for
         for rule in (_float32, _math_attention, _transposes, _matrix_vector, _copies, _communication):
             found += rule(gpu)
-        found += _idle(gpu, busy, idle_ns, profiled)
-    found = [each for each in found if busy and each.estimated_saving_us * 1000 >= _WORTH_TELLING * busy]
-    found.sort(key=lambda each: -each.estimated_saving_us)
-    whole = busy + (idle_ns or 0)
+        found += _idle(gpu, busy, run)
+    least_us = max(_WORTH_TELLING * busy, _VISIBLE * whole, 1) / 1000
+    found = sorted(
+        (each for each in found if each.estimated_saving_us >= least_us), key=lambda each: -each.estimated_saving_us
+    )
     return [
-        vars(each) | {"estimated_saving_pct": 1e5 * each.estimated_saving_us / whole if whole else 0.0}
-        for each in (*found, *_above_peak(ledger))
+        vars(each)
+        | {
+            "evidence": f"Over {run.devices} GPUs: " * (run.devices > 1) + each.evidence,
+            "estimated_saving_us": each.estimated_saving_us / max(run.devices, 1),
+            "estimated_saving_pct": 1e5 * each.estimated_saving_us / whole if whole else 0.0,
+        }
+        for each in (*found, *_above_peak(ledger, run.hfu_pct))
     ]
 
 
 def _time(nanoseconds: float) -> str:
-    return f"{nanoseconds / 1e6:,.2f} ms" if nanoseconds >= 1e5 else f"{nanoseconds / 1e3:.1f} µs"
+    return time(nanoseconds / 1000)
 
 
 def _rate(rows: Table) -> str:
-    return f"{rows.flops.sum() / max(rows.math_ns.sum(), 1) / 1e3:,.1f} TFLOP/s"
+    return f"{significant(rows.flops.sum() / max(int(rows.math_ns.sum()), 1) / 1e3)} TFLOP/s"
 
 
 def _tensor_peak(device: Device, *precisions: str) -> float:
@@ -220,40 +238,48 @@ def _communication(gpu: Table) -> Iterator[Finding]:
         )
 
 
-def _idle(gpu: Table, busy_ns: float, idle_ns: float | None, profiled: bool) -> Iterator[Finding]:
-    if not (busy_ns and idle_ns) or idle_ns < _IDLE_WORTH_TELLING * (busy_ns + idle_ns):
+def _idle(gpu: Table, busy_ns: float, run: Circumstances) -> Iterator[Finding]:
+    if not (busy_ns and run.idle_ns) or run.idle_ns < _IDLE_WORTH_TELLING * (busy_ns + run.idle_ns):
         return
-    launches = int(gpu.launches.sum())
-    launch_bound = idle_ns / launches < _LAUNCH_BOUND_GAP_NS
-    yield Finding(
-        "idle",
-        f"The GPU is idle {idle_ns / (busy_ns + idle_ns):.0%} of the time"
-        + (": the run is launch-bound" * launch_bound),
-        f"{counted(launches, 'launch', 'launches')} averaged {_time(busy_ns / launches)}, with "
-        f"{_time(idle_ns / launches)} between them."
-        + " The profiler adds to that; `record --skip N` also times steps without it."
-        * profiled,
-        'model = torch.compile(model, mode="reduce-overhead"), a CUDA graph, or a larger batch.'
-        if launch_bound
-        else (
-            "Leave start-up out with --skip; load data with DataLoader(num_workers=4, pin_memory=True); avoid "
-            ".item() in the loop."
-        ),
-        idle_ns / 1000,
-    )
+    launches, stalls = int(gpu.launches.sum()), int(gpu.stalls.sum())
+    title = f"The GPU is idle {run.idle_ns / (busy_ns + run.idle_ns):.0%} of the time"
+    if gpu.launch_gap_ns.sum() >= gpu.stall_ns.sum():
+        title += ": it is launch-bound"
+        evidence = (
+            f"{counted(launches, 'launch', 'launches')} averaged {_time(busy_ns / launches)}, with "
+            f"{_time(gpu.launch_gap_ns.sum() / launches)} between them."
+        )
+        change = 'model = torch.compile(model, mode="reduce-overhead"), a CUDA graph, or a larger batch.'
+        if 2 * gpu.replayed.sum() > launches:
+            change = "Most kernels are already in a graph: use a larger batch, or capture the work around it too."
+    else:
+        evidence = f"The host stalled it {counted(stalls, 'time')}, for {_time(gpu.stall_ns.sum())} in all."
+        change = (
+            "Leave start-up out with --skip; load data with DataLoader(num_workers=4, pin_memory=True); "
+            "avoid .item() and other waits in the loop."
+        )
+    overhead = " The profiler adds to that; `record --skip N` also times steps without it." * run.profiled
+    yield Finding("idle", title, evidence + overhead, change, run.idle_ns / 1000)
 
 
-def _above_peak(ledger: Table) -> Iterator[Finding]:
+def _above_peak(ledger: Table, hfu_pct: float | None) -> Iterator[Finding]:
     table = summed(ledger[ledger.rated_ns > 0], "op", "shape", "unit", "precision")
     if len(table) and (share := peak_pct(table)).max() > 100:
         worst = int(np.argmax(share))
-        yield Finding(
-            "above_peak",
-            "A rate is above the device's peak",
-            f"{table.op.at(worst) or 'A kernel'} {table.shape.at(worst) or ''} ran at "
-            f"{tflops(table)[worst]:,.1f} TFLOP/s, "
-            f"{share[worst]:.0f}% of the {table.precision.at(worst)} peak; its count is {table.basis.at(worst)}.",
-            "Check for a clock above the rated boost, a Winograd or FFT convolution (fewer multiplies than counted), "
-            "a wrong --hardware, a wrong declared count, or an upper bound.",
-            0.0,
+        evidence = (
+            f"{table.op.at(worst) or 'A kernel'} {table.shape.at(worst) or ''} ran at {tflops(table)[worst]:,.1f} "
+            f"TFLOP/s, {share[worst]:.0f}% of the {table.precision.at(worst)} peak; its count is "
+            f"{table.basis.at(worst)}."
         )
+    elif (hfu_pct or 0) > 100:
+        evidence = f"A step ran at {hfu_pct:.0f}% of MFU's reference peak, as it can in a precision with a higher one."
+    else:
+        return
+    yield Finding(
+        "above_peak",
+        "A rate is above the device's peak",
+        evidence,
+        "Check for a clock above the rated boost, a Winograd or FFT convolution (fewer multiplies than counted), "
+        "a wrong --hardware, a wrong declared count, or an upper bound.",
+        0.0,
+    )

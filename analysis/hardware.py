@@ -35,9 +35,8 @@ class Hardware:
     measured: bool = False
     sustained_tflops: dict[tuple[str, str], float] = field(default_factory=dict, hash=False)
 
-    @property
-    def is_cpu(self) -> bool:
-        return any(unit == "cpu" for unit, _ in self.tflops)
+    def describes(self, gpu: bool) -> bool:
+        return any((unit != "cpu") == gpu for unit, _ in self.tflops)
 
     def peak(self, unit: str, precision: str, kernel: str = "") -> float | None:
         """GeForce cards are twice as fast when fp16 products also accumulate in fp16."""
@@ -63,8 +62,8 @@ class Device(NamedTuple):
 
 
 def device_of(index: int, is_gpu: bool, metadata: Metadata, chosen: Hardware | None) -> Device:
-    """Chosen peaks replace those of every GPU, or those of the CPU if they are a CPU's."""
-    chosen = chosen if chosen and chosen.is_cpu != is_gpu else None
+    """Chosen peaks replace those of every GPU, of the CPU, or of both, by the units that they list."""
+    chosen = chosen if chosen and chosen.describes(is_gpu) else None
     if not is_gpu:
         return Device(metadata.cpu or "CPU", False, chosen)
     # ROCm numbers a kernel's device in another way than it lists them, which does not matter if all are alike.

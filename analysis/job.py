@@ -4,13 +4,14 @@ import glob
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torchflops.analysis.formulas.registry import DECLARED, Formula
 from torchflops.analysis.hardware import Hardware
 from torchflops.analysis.summary import Analysis, Selection, Summary
+from torchflops.columns import Coded
 from torchflops.errors import TorchflopsError, counted
 from torchflops.parallel import available_workers, ordered_map
 from torchflops.sources import Progress, is_url, read_trace
@@ -50,11 +51,13 @@ class Job:
     notes: list[str]
     gap: str | None
     """Why this is not one whole job."""
+    foreign: tuple[str, ...] = ()
+    """Files in the folder that are no traces at all, such as an earlier report."""
 
 
 @dataclass
 class _Run:
-    files: dict[int | str, str] = field(default_factory=dict)
+    files: dict[object, str] = field(default_factory=dict)
     summaries: list[Summary] = field(default_factory=list)
     began_ns: int = 0
 
@@ -69,26 +72,34 @@ def summarize_job(
     task = partial(_summarize, hardware=hardware, selection=selection)
     results = _on_cluster(task, files, scheduler) if scheduler else ordered_map(task, files, available_workers(), few=1)
     runs: dict[tuple[str | None, int | None], _Run] = {}
-    notes = []
+    notes, foreign = [], list[str]()
     for done, (name, result) in enumerate(zip(files, results, strict=True), 1):
         if progress:
             progress(done, len(files))
         if isinstance(result, str):
             notes.append(f"Left out, unreadable: {result}")
+            foreign += [name] * ("no traceEvents" in result or "not a PyTorch" in result)
             continue
         process = result.processes[0]
         rank, world = process.metadata.rank, process.metadata.world_size
         run = runs.setdefault((process.metadata.run_id if world else None, world), _Run())
-        if (earlier := run.files.setdefault(name if rank is None else rank, name)) != name:
-            notes.append(f"Left out, a duplicate of rank {rank} in {earlier}: {name}")
+        # Without a rank, a file is known by its content: a trace may lie beside its own Parquet.
+        identity = (process.began_ns, process.busy_ns) if rank is None else rank
+        if (earlier := run.files.setdefault(identity, name)) != name:
+            notes.append(
+                f"Left out, a duplicate of {'the run' if rank is None else f'rank {rank}'} in {earlier}: {name}"
+            )
             continue
+        if rank is None:
+            process.metadata.rank = len(run.files) - 1
+            result = replace(result, ranks=result.ranks.assign(rank=Coded.full(len(result.ranks), len(run.files) - 1)))
         run.began_ns = max(run.began_ns, process.began_ns)
         run.summaries.append(result)
         if len(run.summaries) > _MERGE_EVERY:
             run.summaries[:] = [Summary.merged(run.summaries)]
     if not runs:
         raise TorchflopsError(notes[0].removeprefix("Left out, unreadable: "))
-    return _chosen(runs, notes)
+    return replace(_chosen(runs, notes), foreign=tuple(foreign))
 
 
 def _chosen(runs: dict[tuple[str | None, int | None], _Run], notes: list[str]) -> Job:
@@ -97,14 +108,18 @@ def _chosen(runs: dict[tuple[str | None, int | None], _Run], notes: list[str]) -
     run, world = runs.pop(key), key[1]
     notes += [f"Left out, from another run: {name}" for other in runs.values() for name in other.files.values()]
     gap = None
-    if world and (missing := sorted(set(range(min(world, 2**20))) - set(run.files))):
+    if world and (missing := sorted(rank for rank in range(min(world, 2**20)) if rank not in run.files)):
         gap = f"only {len(run.files)} of {world} ranks are here"
         notes.insert(
             0, f"Partial job: {gap}; missing {'rank' if len(missing) == 1 else 'ranks'} {number_ranges(missing)}."
         )
     elif not world and len(run.files) > 1:
         gap = "the files do not say that they ran together"
-        notes.insert(0, f"These {counted(len(run.files), 'file')} have no ranks, so they are summed as separate runs.")
+        notes.insert(
+            0,
+            f"These {counted(len(run.files), 'file')} have no ranks, so they are summed as separate runs, "
+            "numbered in order.",
+        )
     return Job(Summary.merged(run.summaries), notes, gap)
 
 

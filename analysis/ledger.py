@@ -48,6 +48,10 @@ AMOUNTS = (
     "ideal_ns",  # what these would take at their peak
     "unknown_ns",
     "bytes_ns",  # of the launches whose bytes are known
+    "launch_gap_ns",  # idle time before the launches, in short gaps
+    "stall_ns",  # and in long ones
+    "stalls",
+    "replayed",  # launches from a CUDA graph
     *GAP_COLUMNS,
 )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchflops.analysis import bench_results, views
 from torchflops.analysis.clocks import median_of
-from torchflops.analysis.findings import find, is_host_copy
+from torchflops.analysis.findings import Circumstances, find, is_host_copy
 from torchflops.analysis.gap import run_parts
 from torchflops.analysis.ledger import known_flops, summed
 from torchflops.analysis.reasons import REMEDIES
@@ -32,6 +32,13 @@ def overview(summary: Summary, notes: list[str], reference: ReferencePeak, job_g
     step = typical_step(step_rows(processes, reference, job_gap), reference)
     bench = bench_results.with_comparisons([row for process in processes for row in process.bench])
     first = processes[0].metadata
+    circumstances = Circumstances(
+        idle_ns=_idle_in_steady_state(judged, step, idle_ns),
+        profiled=not (step and step["unprofiled_step_us"]),
+        devices=sum(len(process.devices) for process in processes),
+        hfu_pct=step["hfu_pct"] if step else None,
+        is_benchmark=bool(bench) or first.source == "ncu",
+    )
     return {
         "source": first.source,
         "complete": not job_gap and all(process.metadata.complete for process in processes),
@@ -50,7 +57,7 @@ def overview(summary: Summary, notes: list[str], reference: ReferencePeak, job_g
             **{name: median_of([each.clocks[name] for each in processes]) for name in ("sm_clock_mhz", "power_w")},
             "throttle": ", ".join(sorted({each.clocks["throttle"] or "" for each in processes} - {""})) or None,
         },
-        "job": _job(summary, job_gap) if len(processes) > 1 else None,
+        "job": _job(summary, job_gap) if len(processes) > 1 and first.world_size else None,
         "bench": {
             "results": bench,
             "crossovers": bench_results.crossovers(bench),
@@ -61,12 +68,7 @@ def overview(summary: Summary, notes: list[str], reference: ReferencePeak, job_g
         if bench
         else None,
         "gap": run_parts(judged, idle_ns),
-        "findings": find(
-            ledger,
-            _idle_in_steady_state(judged, step, idle_ns),
-            not (step and step["unprofiled_step_us"]),
-            bool(bench) or first.source == "ncu",
-        ),
+        "findings": find(ledger, circumstances),
     }
 
 
@@ -89,7 +91,9 @@ def _totals(
     ledger: Table, judged: Table, processes: list[Process], idle_ns: float | None, job_gap: str | None
 ) -> dict[str, Any]:
     total = summed(ledger)
-    flops = known_flops(total)[0] if len(total) else 0
+    flops, basis = (known_flops(total)[0], total.basis.at(0)) if len(total) else (0, "exact")
+    if any(process.lacks_kernels for process in processes):
+        flops, basis = flops or None, "unknown"
     busy_ns, judged_flops = float(judged.busy_ns.sum()), judged.flops.sum()
     copies_ns = float(judged.busy_ns[is_host_copy(judged)].sum())
     wall_ns = None if idle_ns is None else max(process.wall_ns or 0 for process in processes)
@@ -101,7 +105,7 @@ def _totals(
     return {
         "launches": int(ledger.launches.sum()),
         "flops": flops,
-        "flops_basis": total.basis.at(0) if len(total) else "exact",
+        "flops_basis": basis,
         "profiler_flops": ledger.profiler_flops.sum() or None,
         "duration_us": int(ledger.duration_ns.sum()) / 1000,
         "busy_us": busy_ns / 1000,
@@ -158,4 +162,4 @@ def _idle_in_steady_state(judged: Table, step: dict[str, Any] | None, idle_ns: f
     if idle_ns is None or not (step and step["busy_us"]):
         return idle_ns
     step_us: float = step["unprofiled_step_us"] or step["step_us"]
-    return float(judged.busy_ns.sum()) * max(step_us / float(step["busy_us"]) - 1, 0)
+    return min(idle_ns, float(judged.busy_ns.sum()) * max(step_us / float(step["busy_us"]) - 1, 0))

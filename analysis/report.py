@@ -58,10 +58,8 @@ def analyze(
         return report_on(read_trace(files[0], progress=progress), files[0], chosen, selection, reference)
 
     def launches(job: Job, selection: Selection) -> Table:
-        paths = [process.name for process in job.summary.processes]
-        return Table.concat(
-            [views.launch_view(Analysis(read_trace(path), path, chosen).launches(selection)) for path in paths]
-        )
+        traces = (Trace(read_trace(each.name).events, each.metadata) for each in job.summary.processes)
+        return Table.concat([views.launch_view(Analysis(trace, "", chosen).launches(selection)) for trace in traces])
 
     return Report(
         lambda each: summarize_job(files, chosen, each, scheduler, progress), launches, selection, reference, files
@@ -91,9 +89,9 @@ def _trace_of(source: Any) -> Trace:
     if not any(hasattr(source, name) for name in ("profiler", "kineto_results")):
         raise TorchflopsError(f"analyze takes a path or a finished torch.profiler.profile, not {type(source).__name__}")
 
-    from torchflops.capture.profiles import trace_of_profile
+    from torchflops.capture.profiles import last_cycle_of
 
-    return trace_of_profile(source)
+    return last_cycle_of(source)
 
 
 class Report:
@@ -108,8 +106,8 @@ class Report:
         inputs: Sequence[str],
     ) -> None:
         self._summarize, self._launches, self._selection, self._reference = summarize, launches, selection, reference
-        self.inputs = inputs
         self.job = summarize(selection)
+        self.inputs = [name for name in inputs if name not in self.job.foreign]
         self._check(selection)
 
     def _check(self, selection: Selection) -> None:

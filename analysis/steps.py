@@ -14,6 +14,8 @@ _PROFILER_STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
 # Untimed steps that are this much slower than the recorded ones were still warming up.
 _STILL_WARMING = 1.1
 _SAME_WORK = 1.02
+# A step cannot take much less time than its own arithmetic; if it did, it was another step.
+_IMPOSSIBLE = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ def step_spans(events: Table) -> Table:
     if len(rows):
         numbers = events.name[rows].map(lambda name: int(name.rpartition("#")[2])).array(np.int64)
         spans = Table(number=numbers, start=events.start_ns[rows], end=events.start_ns[rows] + events.duration_ns[rows])
-        return spans[np.argsort(spans.start)]
+        spans = spans[np.argsort(spans.start)]
+        # Where the numbers start again, as with a new profile for each epoch, they go on from the last.
+        return spans.assign(number=spans.number + np.cumsum((1 - np.diff(spans.number, prepend=-1)).clip(0)))
     rows = indices(on_host & events.name.test(lambda name: name.startswith("Optimizer.step#")))
     rows = rows[np.argsort(events.start_ns[rows])]
     rows = rows[events.name.codes[rows] == events.name.codes[rows[:1]]]
@@ -91,14 +95,17 @@ def measure_steps(trace: Trace, launches: Table, intervals: dict[int, tuple[int,
     numbers = launches.step[groups.first].tolist()
     times = {number: end - start for number, (start, end) in intervals.items()}
     unprofiled = _unprofiled_times(trace.metadata, times, dict(zip(numbers, sums["flops"], strict=True)))
+    devices = max(len(Groups.of(launches.device_index)), 1)
     steps = [
         Step(
             number=number,
             step_ns=times[number],
-            unprofiled_ns=unprofiled.get(number),
+            unprofiled_ns=time
+            if (time := unprofiled.get(number, 0)) > _IMPOSSIBLE * sums["math_ns"][i] / devices
+            else None,
             basis=BASES[basis[i]],
             lost_kernels=lost_in.count(number),
-            phase_ns={phase: time[i] for phase, time in phases.items()},
+            phase_ns={phase: each[i] for phase, each in phases.items()},
             **{name: values[i] for name, values in sums.items()},
         )
         for i, number in enumerate(numbers)

@@ -76,7 +76,7 @@ class Analysis:
     """One trace, joined."""
 
     def __init__(self, trace: Trace, name: str, hardware: Hardware | None) -> None:
-        self.trace, self.name = trace, name
+        self.trace, self.name, self._hardware = trace, name, hardware
         attribution = attribute(trace)
         self._lost = attribution.lost_launches
         launches = join(trace, attribution, hardware)
@@ -106,7 +106,7 @@ class Analysis:
         return Process(
             name=self.name,
             metadata=metadata,
-            notes=[*metadata.notes, *self._notes()],
+            notes=[*metadata.notes, *self._notes(), *self._unused_peaks()],
             devices=judged.device[Groups.of(judged.device_index).first].tolist(),
             steps=steps,
             wall_ns=None if withheld else self._wall_ns(judged, [intervals[step.number] for step in steps], selection),
@@ -134,6 +134,17 @@ class Analysis:
         on_host = self._launches.unit.isin("cpu") & (self._launches.math_ns > 0)
         unsure = self._launches.unit.isin("unknown") & self._launches.kind.isin("cpu")
         return bool(len(self._lost) or unsure.any() or (metadata.source == "kineto" and not on_host.any()))
+
+    def _unused_peaks(self) -> list[str]:
+        if (
+            not self._hardware
+            or not len(self._launches)
+            or self._launches.device.test(lambda device: device.hardware == self._hardware).any()
+        ):
+            return []
+        return [
+            f"The peaks of {self._hardware.model} were not used: they are for another kind of processor than ran here."
+        ]
 
     def _notes(self) -> list[str]:
         if self._kernel_capture_was_off:

@@ -92,7 +92,8 @@ def _row(
         or (None if peak else f"no {reference} peak is known; give --mfu-peak or --hardware")
     )
     at_peak = None if withheld or not (peak and step_ns) else peak * 1e3 * (unprofiled or step_ns)
-    busy_ns = total("busy_ns") / max(len(peaks), 1)
+    devices = max(len(peaks), 1)
+    busy_ns = total("busy_ns") / devices
     return {
         "step": number,
         "launches": total("launches"),
@@ -100,7 +101,7 @@ def _row(
         "flops_basis": basis,
         "recomputed_flops": total("recomputed_flops"),
         "duration_us": total("duration_ns") / 1000,
-        **{f"{phase}_us": sum(step.phase_ns.get(phase, 0) for step in steps) / 1000 for phase in PHASES},
+        **{f"{phase}_us": sum(step.phase_ns.get(phase, 0) for step in steps) / 1000 / devices for phase in PHASES},
         "uncounted_us": total("unknown_ns") / 1000,
         "busy_us": busy_ns / 1000,
         "idle_us": None if untimed else max(step_ns - busy_ns, 0) / 1000,
@@ -110,6 +111,7 @@ def _row(
         "tflops": flops / total("math_ns") / 1000 if total("math_ns") else None,
         "mfu_pct": at_peak and 100 * (flops - total("recomputed_flops")) / at_peak,
         "hfu_pct": at_peak and 100 * flops / at_peak,
+        "devices": devices,
         "mfu_peak_tflops": peak,
         "mfu_withheld": withheld,
     }
@@ -132,6 +134,7 @@ def typical_step(rows: list[dict[str, Any]], reference: ReferencePeak) -> dict[s
     typical = {name: median_of([row[name] for row in rows]) for name in names}
     return {
         "count": len(rows),
+        "devices": rows[0]["devices"],
         **typical,
         "flops_basis": max((row["flops_basis"] for row in rows), key=BASES.index),
         "mfu_peak": str(reference),

@@ -38,18 +38,20 @@ def _or_none(values: Array, known: Array) -> Array:
 
 
 def _measures(table: Table) -> dict[str, Column]:
+    known = np.not_equal(flops := known_flops(table), np.array(None))
+    sized = (table.bytes_ns > 0) & (2 * table.bytes_ns >= table.duration_ns)  # a few helpers do not speak for a row
     return {
-        "flops": known_flops(table),
+        "flops": flops,
         "flops_basis": table.basis,
         "duration_us": table.duration_ns / 1000,
         "tflops": tflops(table),
         "peak_pct": peak_pct(table),
-        "epilogue_flops": table.epilogue_flops,
-        "recomputed_flops": table.recomputed_flops,
+        "epilogue_flops": _or_none(table.epilogue_flops, known),
+        "recomputed_flops": _or_none(table.recomputed_flops, known),
         "executed_flops": _or_none(table.executed_flops, (table.unestimated == 0) & (table.executed_flops != 0)),
         "profiler_flops": _or_none(table.profiler_flops, np.full(len(table), table.profiler_flops.any())),
-        "bytes": _or_none(np.rint(table.bytes.clip(0, 2**62)).astype(np.int64), table.bytes_ns > 0),
-        "gbs": ratio(table.bytes, table.bytes_ns),
+        "bytes": _or_none(np.rint(table.bytes.clip(0, 2**62)).astype(np.int64), sized),
+        "gbs": ratio(table.bytes, table.bytes_ns * sized),
     }
 
 
@@ -58,7 +60,9 @@ def _grouped(ledger: Table, *keys: str, extra: Callable[[Table], dict[str, Colum
     view = table.select(*keys).assign(
         launches=table.launches,
         **_measures(table),
-        flops_pct=ratio(table.flops, np.full(len(table), float(table.flops.sum())), 100),
+        flops_pct=ratio(
+            table.flops, float(table.flops.sum()) * ~(table.basis.isin("unknown") & (table.flops == 0)), 100
+        ),
         time_pct=ratio(table.duration_ns, np.full(len(table), table.duration_ns.sum()), 100),
         uncounted_us=table.unknown_ns / 1000,
         **extra(table),

@@ -38,6 +38,12 @@ def record(
     max_ops: Annotated[
         int, typer.Option(min=0, help="Save and stop after about this many operator calls; 0 never does.")
     ] = DEFAULT_MAX_OPS,
+    steps_from: Annotated[
+        str | None,
+        typer.Option(
+            metavar="optimizer|module", help="What marks a step.  [default: the optimizer, if the model has one]"
+        ),
+    ] = None,
     force: ForceOption = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Say nothing but warnings.")] = False,
 ) -> None:
@@ -45,7 +51,7 @@ def record(
     from torchflops.capture.script import ScriptRecorder
     from torchflops.launcher import this_place, trace_path
 
-    window, place = Window(None, skip, steps, delay, seconds, max_ops), this_place()
+    window, place = Window(None, skip, steps, delay, seconds, max_ops, steps_from), this_place()
     _check_program(program[0], module)
     path = trace_path(output, place, stem="torchflops", overwrite=force)
 

@@ -63,6 +63,8 @@ def analyze(
     chosen = terminal.chosen_format(form, output, ("table", "csv", "json", "html", "plot"))
     if by and by not in VIEWS:
         raise TorchflopsError(f"unknown view {by!r}; choose from {', '.join(VIEWS)}")
+    if by and chosen in ("html", "plot"):
+        raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view, and --plot chooses a picture")
     if plot != "roofline" and chosen != "plot":
         raise TorchflopsError("--plot needs -o FILE.png or -o FILE.svg")
     other_inputs = [hardware or "", *(formulas or ())]

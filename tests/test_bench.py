@@ -89,6 +89,15 @@ def test_a_wrong_result_fails_the_run_and_gets_no_throughput(fault):
     assert torchflops.analyze(next(Path().glob("gemm-*"))).by("precision").precision.tolist() == ["fp64"]
 
 
+def test_a_gate_on_benchmarks_compares_calls_however_many_each_made():
+    reports = [
+        torchflops.bench(f"{budget}.parquet", device="cpu", sizes=256, precisions="fp32", budget=budget)
+        for budget in (0.001, 0.2)
+    ]
+    result = run_json("compare", "0.001.parquet", "0.2.parquet")
+    assert [result["before_busy_us"], result["after_busy_us"]] == [each.by("bench").median_us[0] for each in reports]
+
+
 def test_shapes_from_a_trace_are_its_heaviest():
     rows = bench(shapes_from=h200("gpt_train_fp32"), precisions="tf32").by("bench")
     heaviest = torchflops.analyze(h200("gpt_train_fp32")).by("shape").iloc[0]

@@ -46,6 +46,8 @@ def under_a_dispatch_mode():
 def failing():
     with suppress(RuntimeError):
         torch.mm(A, A)
+    with suppress(RuntimeError):
+        torch.mm(A, B.double())
 
 
 CASES = {
@@ -261,7 +263,7 @@ def test_a_custom_operator_is_unknown_until_it_has_a_formula(recorded):
         torchflops.register_formula("tests::pairs", lambda x, rounds: rounds * x.shape[0] ** 2)
     """)
     assert run_json("analyze", "run.parquet", "--formulas", formulas)["totals"]["flops"] == 3 * 64
-    torchflops.register_formula(pairs)(lambda x, rounds: x.numel)
+    torchflops.register_formula(pairs)(lambda x, rounds: 1.0 * x.numel)
     assert total_flops(torchflops.analyze("run.parquet")) == 128
     torchflops.register_formula(torch.ops.tests.pairs.default, lambda x, rounds: 1 / 0)
     with pytest.raises(torchflops.TorchflopsError, match=r"formula for tests::pairs failed.*ZeroDivisionError"):

@@ -104,6 +104,11 @@ def test_devices_lists_peaks_with_sources_and_leaves_unverified_ones_out():
     assert all(row["sources"] for row in rows.values()) and "This machine" in run("devices").stdout
 
 
+def test_calc_knows_that_memory_has_a_limit_too():
+    result = run_json("calc", 1, 8192, 8192, "--seconds", 1e-6, "--hardware", "H200", "--precision", "bf16")
+    assert not result["plausible"] and "GB/s" in result["warning"]
+
+
 def test_calc():
     plain = run_json("calc", 4, 6, 5, "--seconds", 0.5)
     assert (plain["flops"], plain["epilogue_flops"], plain["flops_per_second"]) == (240, 0, 480)

@@ -93,6 +93,7 @@ def test_a_job_aggregates_though_its_clocks_disagree():
     alone, job = torchflops.analyze(GEMMS).summary, run_json("analyze", job_of(range(3), 3))
     assert job["complete"] and job["totals"]["flops"] == 3 * alone["totals"]["flops"]
     assert job["totals"]["wall_tflops"] == pytest.approx(3 * alone["totals"]["wall_tflops"])
+    assert job["findings"][0]["estimated_saving_us"] == pytest.approx(alone["findings"][0]["estimated_saving_us"])
     assert job["steps"]["mfu_pct"] == pytest.approx(alone["steps"]["mfu_pct"])
     assert (
         torchflops.analyze("job").by("launch", step=1).groupby("rank").flops.sum().tolist()
@@ -136,6 +137,19 @@ def test_missing_duplicate_and_unreadable_ranks_are_named():
     )
     assert summary["totals"]["flops"] == 2 * total_flops(torchflops.analyze(GEMMS))
     assert "also an input" in refused("analyze", job_of([0], 1) + "/rank0*", "-o", "job/rank0.json")
+
+
+def test_files_without_ranks_are_separate_runs_and_a_report_may_lie_among_them():
+    os.mkdir("runs")
+    for trace in (GEMMS, h200("linalg"), DATA / "format_v1.parquet"):
+        shutil.copy(trace, "runs")
+    for _ in range(2):
+        done = run("analyze", "runs", "-o", "runs/report.json")
+    report = torchflops.analyze("runs")
+    assert "duplicate of the run" in done.stderr and report.summary["job"] is None
+    assert sorted(report.by("rank").flops) == sorted(
+        total_flops(torchflops.analyze(each)) for each in (GEMMS, h200("linalg"))
+    )
 
 
 def test_a_url_is_a_folder_too():

@@ -1,10 +1,11 @@
+import gc
 import json
 import os
 import signal
 import subprocess
 import threading
 import time
-import warnings
+import weakref
 from pathlib import Path
 
 import pandas as pd
@@ -58,6 +59,8 @@ def test_the_program_runs_as_under_python(program):
         ("os.kill(os.getpid(), signal.SIGINT); time.sleep(9)", -signal.SIGINT, "KeyboardInterrupt"),
         ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(9)", -signal.SIGTERM, "SIGTERM"),
         ("os._exit(4)", 4, "os._exit"),
+        ("signal.signal(15, signal.SIG_DFL); os.kill(os.getpid(), 15)", -signal.SIGTERM, "SIGTERM"),
+        ("os.execvp('true', ['true'])", 0, "replaced itself"),
     ],
 )
 def test_what_ran_is_saved_however_the_program_ends(ending, status, note):
@@ -184,7 +187,7 @@ def test_one_profiler_at_a_time():
 
 
 def test_labels_survive_as_typed_and_narrow_any_view(recorded):
-    labels = ['say "hi"', "back\\slash", "层 ж 😀", "two\nlines"]
+    labels = ['say "hi"', "back\\slash", "层 ж 😀", "two\nlines", "load_data: x"]
 
     def work():
         with torch.profiler.record_function("outer"):
@@ -198,7 +201,7 @@ def test_labels_survive_as_typed_and_narrow_any_view(recorded):
         labels, 240
     )
     assert (
-        report.by("op", label="outer").flops.sum() == 960 and report.by("launch", label=labels[:2]).flops.sum() == 480
+        report.by("op", label="outer").flops.sum() == 1200 and report.by("launch", label=labels[:2]).flops.sum() == 480
     )
     assert "'outer'" in refused("analyze", "run.parquet", "--label", "absent")
 
@@ -238,15 +241,98 @@ def test_a_training_script_gets_steps_modules_and_mfu():
     assert modules.flops.sum() == total_flops(report) and report.summary["devices"][0]["threads"] >= 1
 
 
-def test_unprofiled_steps_are_used_only_for_the_same_work():
-    model = nn.Linear(8, 8)
-    for rows, used in ((lambda step: 4, True), (lambda step: step + 1, False)):
-        with torchflops.record("run.parquet", skip=5, steps=2, overwrite=True):
-            for step in range(9):
-                model(torch.ones(rows(step), 8))
-                time.sleep(0.01 if step < 5 else 0.05)
-        steps = torchflops.analyze("run.parquet").by("step").dropna(subset="step")
-        assert steps.step.tolist() == [5, 6] and steps.unprofiled_step_us.notna().tolist() == [used] * 2
+@pytest.mark.parametrize("change", [None, "dictionary batch grows", "layer is unfrozen", "no module"])
+def test_unprofiled_steps_are_used_only_for_the_same_work(change):
+    class Model(nn.Sequential):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    model = Model(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8))
+    with torchflops.record("run.parquet", skip=5, steps=2) as recording:
+        for step in range(9):
+            late = step >= 5
+            model[0].requires_grad_(late and change == "layer is unfrozen")
+            x = torch.ones(4 + (late and change == "dictionary batch grows"), 8)
+            product() if change == "no module" else model({"x": x}).sum().backward()
+            time.sleep(0.05 if late else 0.01)
+            recording.step()
+    steps = torchflops.analyze("run.parquet").by("step").dropna(subset="step")
+    assert steps.step.tolist() == [5, 6] and steps.unprofiled_step_us.notna().tolist() == [change is None] * 2
+
+
+def training(model, optimizer, steps):
+    for _ in range(steps):
+        model(torch.ones(1, 4)).sum().backward()
+        optimizer.step()
+
+
+def test_steps_go_on_with_a_new_optimizer_that_calls_its_parents_step(recorded):
+    class Logging(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    def work():
+        model = nn.Linear(4, 4)
+        training(model, torch.optim.SGD(model.parameters()), 2)
+        training(model, Logging(model.parameters()), 9)
+
+    assert flops_by(recorded(work, skip=5, steps=2), "step") == {5: 64, 6: 64}
+
+
+@pytest.mark.parametrize("kind", ["another model's optimizer", "idle optimizer", "compiled function"])
+def test_inference_has_steps_too(kind, recorded):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD((model if kind == "idle optimizer" else nn.Linear(1, 1)).parameters())
+    call, options = model, {"skip": 2, "steps": 2}
+    if kind == "compiled function":
+        del optimizer
+        gc.collect()
+        call = torch.compile(lambda x: model(x).sum(), backend="eager")
+
+    def work():
+        for _ in range(6):
+            call(torch.ones(1, 4))
+
+    if kind == "idle optimizer":
+        with pytest.warns(torchflops.TorchflopsWarning, match="--steps-from module"):
+            recorded(work, **options)
+        options["steps_from"] = "module"
+    assert flops_by(recorded(work, **options), "step") == {2: 32, 3: 32}
+
+
+def test_a_window_that_closes_before_the_first_manual_step_is_reported():
+    model = nn.Linear(4, 4)
+    with pytest.warns(match="manual"), torchflops.record("run.parquet", skip=1, steps=1) as recording:
+        training(model, torch.optim.SGD(model.parameters()), 5)
+        recording.step()
+
+
+def test_recording_keeps_no_tensor_alive(recorded):
+    def work():
+        watched = weakref.ref(checkpoint := torch.zeros(9))
+        nn.Linear(4, 4)(torch.ones(4))
+        del checkpoint
+        assert watched() is None
+
+    recorded(work)
+
+
+def test_a_script_may_use_cprofile_or_record_itself():
+    done, report = record_script(f"""
+        import cProfile, torch, torchflops
+        with cProfile.Profile() as own:
+            {PRODUCT}
+        with torchflops.record("own.parquet"):
+            {PRODUCT}, {PRODUCT}
+        print(bool(own.getstats()))
+    """)
+    assert done.stdout == "True\n" and total_flops(report) == 240 and "torchflops.record itself" in done.stderr
+    assert total_flops(torchflops.analyze("own.parquet")) == 480
+
+
+def test_a_script_whose_first_act_is_to_record_itself():
+    record_script(f"import torch, torchflops\nwith torchflops.record('own.parquet'):\n    {PRODUCT}")
+    assert total_flops(torchflops.analyze("own.parquet")) == 240
 
 
 def test_steps_of_two_optimizers_and_paths_of_a_model_that_is_never_called(recorded):
@@ -360,15 +446,13 @@ def test_an_existing_profile_needs_one_line(exported_first):
     assert total_flops(torchflops.analyze("own.json")) == 1864 and profile.key_averages()
 
 
-def test_the_handler_keeps_every_cycle():
-    schedule = torch.profiler.schedule(wait=1, warmup=1, active=1)
-    with (
-        warnings.catch_warnings(action="ignore"),
-        torch.profiler.profile(
-            record_shapes=True, schedule=schedule, on_trace_ready=torchflops.trace_handler("run.parquet")
-        ) as profile,
-    ):
-        for _ in range(6):
-            product()
-            profile.step()
-    assert flops_by(torchflops.analyze("run.parquet"), "step") == {2: 240, 5: 240}
+@pytest.mark.filterwarnings("ignore")
+def test_the_handler_keeps_every_cycle_of_every_profile():
+    schedule, handler = torch.profiler.schedule(wait=1, warmup=1, active=1), torchflops.trace_handler("run.parquet")
+    for _ in range(2):
+        with torch.profiler.profile(record_shapes=True, schedule=schedule, on_trace_ready=handler) as profile:
+            for _ in range(6):
+                product()
+                profile.step()
+    assert flops_by(torchflops.analyze("run.parquet"), "step") == {2: 240, 5: 240, 6: 240, 9: 240}
+    assert "last cycle" in torchflops.analyze(profile).notes[0]

@@ -58,7 +58,8 @@ def test_the_extension_picks_the_format_and_the_default_fits_a_screen():
         ("gpt_train_fp32", "fp32_on_cuda_cores", "set_float32_matmul_precision"),
         ("attention", "math_attention", "sdpa_kernel"),
         ("transfers", "host_copies", "pin_memory"),
-        ("gpt_cuda_graph", "idle", "reduce-overhead"),
+        ("gpt_cuda_graph", "idle", "start-up"),
+        ("resnet_train", "idle", "reduce-overhead"),
     ],
 )
 def test_the_top_finding(trace, first, words):
@@ -87,6 +88,19 @@ def test_findings_of_one_case(trace, label, kinds):
 
 def test_a_rate_above_the_peak_is_explained():
     assert "wrong --hardware" in torchflops.analyze(GEMMS, hardware="A100 SXM 80GB").findings[-1]["change"]
+
+
+def test_an_mfu_above_100_is_explained_and_unused_peaks_are_named():
+    assert "MFU's reference" in torchflops.analyze(h200("gpt_train"), hardware="T4").findings[-1]["evidence"]
+    Path("cpu.toml").write_text("[cpu]\nfp32 = 1")
+    assert "were not used" in torchflops.analyze(GEMMS, hardware="cpu.toml").notes[0]
+
+
+def test_what_is_unknown_is_no_zero_and_what_is_partial_is_marked():
+    row = torchflops.analyze(h200("gpt_train_no_shapes")).by("op").set_index("op").loc["aten::mm"]
+    assert row[["flops", "flops_pct", "epilogue_flops", "tflops", "bytes", "gbs"]].isna().all()
+    printed = run("analyze", DATA / "stock" / "graphs.json.gz", "--by", "precision").stdout
+    assert ">= " in printed and "uncounted" in printed
 
 
 def test_the_gap_names_padding_waves_and_memory():
@@ -153,6 +167,7 @@ def test_no_label_of_a_plot_overlaps_another_or_leaves_the_picture(trace, kind):
         *(axes.legend_.texts if axes.legend_ else ()),
     ]
     boxes = [text.get_window_extent() for text in texts if text.get_text()]
+    assert len(axes.yaxis._update_ticks()) >= 2 or kind == "units"
     assert not any(box.overlaps(other) for index, box in enumerate(boxes) for other in boxes[:index])
     assert all(figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max) for box in boxes)
 
@@ -213,6 +228,11 @@ def test_compare_follows_work_into_another_operator():
         event["name"] = event["name"].replace("aten::_int_mm", "aten::bmm")
     rows = run_json("compare", GEMMS, saved(document))["operators"]
     assert [(row["after_op"], row["speedup"]) for row in rows if row["op"] == "aten::_int_mm"] == [("aten::bmm", 1)]
+
+
+def test_compare_pairs_by_operator_where_shapes_are_missing():
+    rows = run_json("compare", h200("gpt_train"), h200("gpt_train_no_shapes"))["operators"]
+    assert [row["speedup"] for row in rows if row["op"] == "aten::mm"] == [pytest.approx(1, abs=0.1)]
 
 
 def test_a_gate_refuses_a_trace_that_lost_kernels():

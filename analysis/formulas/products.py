@@ -9,6 +9,8 @@ from torchflops.analysis.formulas.arguments import NOT_RECORDED, Tensor
 from torchflops.analysis.formulas.registry import Function, formula
 from torchflops.analysis.formulas.work import Gemm, Work, unknown
 
+_UNMIXED = {"float64", "float32", "float16", "bfloat16"}
+
 
 def product(*names: str) -> Callable[[Function], Function]:
     return formula("matmul", *names, yields_to_inner=True)
@@ -40,7 +42,7 @@ def multiply(a: Tensor, b: Tensor, *_: Any, alpha: Any = 1, beta: Any = 0) -> Wo
         return unknown(reasons.NO_MODEL)
     *batch, m, k = a.shape if len(a.shape) > 1 else (1, *a.shape)
     inner, n = b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1)
-    if k != inner:
+    if k != inner or len({a.dtype, b.dtype} & _UNMIXED) > 1:
         return Work()  # the call raised
     packed = 2 if a.dtype.endswith("_x2") else 1
     return gemm_work(Gemm(prod(batch), m, n, k * packed), a, b, alpha, beta)

@@ -84,7 +84,8 @@ def register_formula(
     def register(function: Function) -> Function:
         def count(call: Call) -> Work:
             try:
-                flops = operator.index(function(*call.arguments))
+                flops = function(*call.arguments)
+                flops = round(flops) if isinstance(flops, float) else operator.index(flops)
                 if flops < 0:
                     raise ValueError(f"it returned {flops}")
             except NotRecordedError:

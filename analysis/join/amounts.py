@@ -7,11 +7,12 @@ from torchflops.analysis.hardware import Device
 from torchflops.analysis.join.sharing import Shares, gradient_parts, leaders
 from torchflops.analysis.join.spans import Spans
 from torchflops.analysis.join.tiles import Tiling, tiling
-from torchflops.analysis.join.timeline import busy_shares
+from torchflops.analysis.join.timeline import busy_shares, gaps_before
 from torchflops.columns import NONE, Array, Groups, Table, apply, indices, take
 
 _PRIORITY = {"copies": 0, "collectives": 1}
 _COMPUTE_PRIORITY = 2
+_STALL_NS = 500_000  # no launch takes the host this long
 
 
 def with_work(table: Table) -> Table:
@@ -64,9 +65,15 @@ def with_times(table: Table) -> Table:
     peak = apply(lambda device, *rest: device.hardware and device.hardware.peak(*rest), *ran_as).distinct()
     calls, duration = Groups.of(table.call), table.duration_ns
     priority = table.category.map(lambda each: _PRIORITY.get(each, _COMPUTE_PRIORITY)).array(np.int8)
+    devices = Groups.of(table.device_index, table.device).ids
+    gaps = gaps_before(table.start_ns, duration, devices)
     return table.assign(
         peak=peak,
-        busy_ns=busy_shares(table.start_ns, duration, Groups.of(table.device_index, table.device).ids, priority),
+        busy_ns=busy_shares(table.start_ns, duration, devices, priority),
+        launch_gap_ns=gaps * (gaps < _STALL_NS),
+        stall_ns=gaps * (gaps >= _STALL_NS),
+        stalls=gaps >= _STALL_NS,
+        replayed=table.replay != NONE,
         math_ns=duration * table.has_flops,
         call_ns=duration * calls.max(table.has_flops)[calls.ids],
         rated_ns=duration * (table.has_flops & ~peak.isin(None)),

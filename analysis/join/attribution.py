@@ -51,12 +51,8 @@ def attribute(trace: Trace) -> Attribution:
 
     silent = _silent_launches(events)
     captured = captured_launches(events, silent)
-    captures, host = (
-        describe_captures(events, captured, counted, innermost),
-        host_work(trace, counted, runtime, bool(unlinked.any())),
-    )
+    captures = describe_captures(events, captured, counted, innermost)
     never_ran = np.concatenate([silent[:0], *captured.values()])
-    lost = np.concatenate([silent[lookup(never_ran, silent) == NONE], host.launches_lost])
 
     is_replay = events.name.take(launch, "").test(GRAPH_LAUNCH.match)
     replayed = indices(is_replay & events.category[on_device].isin("kernel"))
@@ -64,9 +60,10 @@ def attribute(trace: Trace) -> Attribution:
     origin[replayed], unmatched = match_replays(events, on_device[replayed], launch[replayed], captures)
 
     owner = counted.around(origin)
-    # A region around a replay declares the replay's work, whatever is known of the graph.
-    declared = np.where(is_replay, counted.around(np.where(is_replay, launch, NONE)), NONE)
+    declared = _regions_around(events, counted, launch)
     owner = np.where(declared == NONE, owner, declared)
+    host = host_work(trace, counted, np.concatenate([runtime, declared]), bool(unlinked.any()))
+    lost = np.concatenate([silent[lookup(never_ran, silent) == NONE], host.launches_lost])
     operator = np.where(owner == NONE, innermost.around(origin), owner)
 
     incomplete = take(mask_of(counted.around(lost), len(events)), owner, False)
@@ -91,6 +88,16 @@ def attribute(trace: Trace) -> Attribution:
     rows = rows[np.lexsort((events.correlation[rows.event], events.start_ns[rows.event]))]
     call = Groups.of(np.where(rows.operator == NONE, rows.event, rows.operator), rows.replay).ids
     return Attribution(rows.assign(call=call), lost)
+
+
+def _regions_around(events: Table, counted: Spans, launches: Array) -> Array:
+    """A region also declares the graphs that it replays, and the backward pass that its thread waits for."""
+    regions = counted.rows[events.category[counted.rows].isin("region")]
+    if not len(regions):
+        return np.full(len(launches), NONE)
+    in_backward = Spans(events, events.forward_thread > 0).around(launches) != NONE
+    waiting = Spans(events, regions, any_thread=True).around(np.where(in_backward, launches, NONE))
+    return np.where(waiting == NONE, Spans(events, regions).around(launches), waiting)
 
 
 def _silent_launches(events: Table) -> Array:

@@ -11,9 +11,7 @@ from torchflops.columns import NONE, Array, Coded, Groups, Table, apply, indices
 PHASES = ("forward", "backward", "optimizer")
 _BACKWARD_NODE = re.compile(r"autograd::engine::evaluate_function")
 _OPTIMIZER = re.compile(r"Optimizer\.(step|zero_grad)#")
-_TORCHS_OWN_LABEL = re.compile(
-    r"ProfilerStep[#*]|## Call CompiledFxGraph|Torch-Compiled Region|.*_data: |.*\(dynamo_timed\)$"
-)
+_TORCHS_OWN_LABEL = re.compile(r"ProfilerStep[#*]|## Call CompiledFxGraph|Torch-Compiled Region|.*\(dynamo_timed\)$")
 _MODULE_FRAME = "nn.Module: "
 
 

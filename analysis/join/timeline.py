@@ -1,4 +1,4 @@
-"""Busy time where streams or threads overlap."""
+"""Busy time where streams or threads overlap, and the idle time between."""
 
 import numpy as np
 
@@ -29,3 +29,11 @@ def busy_shares(start: Array, duration: Array, device: Array, priority: Array) -
             shares[rows[own]] = earned[last[own]] - earned[first[own]]
             unclaimed[running > 0] = 0
     return shares
+
+
+def gaps_before(start: Array, duration: Array, device: Array) -> Array:
+    """How long each row's device had been idle when it began."""
+    gaps = np.zeros(len(start), np.int64)
+    for rows in Groups.of(device).rows():
+        gaps[rows[1:]] = (start[rows[1:]] - np.maximum.accumulate(start[rows] + duration[rows])[:-1]).clip(0)
+    return gaps

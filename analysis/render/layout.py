@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from torchflops.analysis.render.formatting import percent, scaled, significant, size, time
+from torchflops.analysis.render.formatting import cell, percent, scaled, significant, size, time
 from torchflops.analysis.views import to_records
 from torchflops.errors import counted
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Data = dict[str, Any]
 TOP_FINDINGS = 3
+_BOUNDS: dict[str | None, str] = {"unknown": ">= ", "upper_bound": "<= "}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Grid:
     rows: list[Data]
     columns: list[str]
     titles: dict[str, str] = field(default_factory=dict)
+
+    def cell(self, row: Data, column: str) -> str:
+        """A count that is only a bound says so."""
+        bounded = column == "flops" and row.get(column)
+        return _BOUNDS.get(row.get("flops_basis") if bounded else None, "") + cell(column, row.get(column))
 
     def is_text(self, column: str) -> bool:
         return any(isinstance(row.get(column), str) for row in self.rows)
@@ -56,7 +62,9 @@ READING_COLUMNS = {
 
 def grid(rows: list[Data], columns: str, **titles: str) -> Grid:
     """Without the columns that are empty."""
-    names = columns.split()
+    names = columns.split() + ["uncounted_us"] * any(row.get("uncounted_us") for row in rows)
+    if "uncounted_us" in names:
+        titles["flops_pct"] = "of counted FLOPs"
     return Grid(
         rows, [name for name in names if name == names[0] or any(row.get(name) is not None for row in rows)], titles
     )
@@ -100,7 +108,7 @@ def _heading(summary: Data) -> str:
             else name
         )
 
-    return ("; ".join(map(described, summary["devices"])) or "No device") + (
+    return ("; ".join(map(described, summary["devices"])) or "Nothing measured") + (
         "" if summary["complete"] else "  [partial]"
     )
 
@@ -112,7 +120,11 @@ def _precision_table(summary: Data) -> Iterator[Block]:
         if row["flops"] or row["precision"] != "unknown" or row["unit"] == "tensor_core"
     ]
     if not rows:
-        yield Line("No counted arithmetic (products, convolutions, attention, ...) ran.")
+        yield Line(
+            "No arithmetic could be counted."
+            if summary["totals"]["flops"] is None
+            else "No products, convolutions or other counted arithmetic ran."
+        )
         return
     columns = (
         "device " * (len({row["device"] for row in rows}) > 1)
@@ -200,7 +212,7 @@ def step_lines(step: Data) -> Iterator[Line]:
         bound = "at most " * (step["flops_basis"] == "upper_bound")
         yield Line(
             f"{bound}{significant(step['mfu_pct'])}%, HFU {significant(step['hfu_pct'])}%, of "
-            f"{significant(step['mfu_peak_tflops'])} TFLOP/s "
+            f"{significant(step['mfu_peak_tflops'])} TFLOP/s{' over all GPUs' * (step['devices'] > 1)} "
             f"({step['mfu_peak']}); {step['mfu_convention']}",
             "MFU",
         )

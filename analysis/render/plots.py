@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, NullLocator
 
 from torchflops.analysis import views
 from torchflops.analysis.ledger import summed, tflops
@@ -62,7 +63,8 @@ def draw(report: Report, kind: str) -> Figure:
 
 
 def render(figure: Figure, file: IO[Any] | Path, extension: str) -> None:
-    with matplotlib.rc_context(_SETTINGS):
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script shows as boxes in a PNG
         figure.savefig(file, format=extension, metadata={"Date": None} if extension == "svg" else None)
 
 
@@ -103,12 +105,19 @@ def _points(axes: Axes, key: tuple[Any, ...], x: Any, y: Any, joined: bool = Fal
     return colour
 
 
+def _log_ticks(decades: float) -> Locator:
+    """Powers of ten alone would leave a short axis with no number on it."""
+    return MaxNLocator(6) if decades < 0.8 else LogLocator(subs=(1, 2, 5) if decades < 3 else (1,))
+
+
 def _finish(axes: Axes, x: str, log: bool = True) -> None:
     if log:
         axes.set(xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
         axis.set_minor_locator(NullLocator())
+        if log:
+            axis.set_major_locator(_log_ticks(np.ptp(np.log10(axis.get_view_interval()))))
     axes.set(xlabel=x, ylabel="TFLOP/s")
     axes.grid()
     axes.legend(loc="upper left", bbox_to_anchor=(1.0, 1.0), frameon=False, fontsize=8, handletextpad=0.4)
@@ -169,6 +178,7 @@ def _threads(report: Report, axes: Axes) -> str:
     rows = [row for row in (report.summary["bench"] or {}).get("results", ()) if row.get("speedup")]
     if not rows:
         raise NothingToPlotError("thread scaling needs a trace from `torchflops bench --threads 1,2,...`")
+    rows = [row for row in rows if all(row[name] == rows[0][name] for name in ("cache", "mode", "layout"))]
     threads = sorted({row["threads"] for row in rows})
     for precision in dict.fromkeys(row["precision"] for row in rows):
         own = [row for row in rows if row["precision"] == precision]
@@ -184,7 +194,7 @@ def _threads(report: Report, axes: Axes) -> str:
         )
     _finish(axes, "threads, on each precision's largest GEMM; dashes are perfect scaling", log=False)
     axes.set(xticks=threads, ylim=(0, None))
-    return "Thread scaling"
+    return f"Thread scaling, {rows[0]['mode']}, {rows[0]['cache']} cache"
 
 
 def _bars(
@@ -204,18 +214,19 @@ def _bars(
 
 
 def _units(report: Report, axes: Axes) -> str:
-    rows = [row for row in views.to_records(report.table("precision")) if row["tflops"]]
-    if not rows:
+    rows = [row for row in views.to_records(report.table("precision")) if row["tflops"] or row["flops"] is None]
+    if not any(row["tflops"] for row in rows):
         raise NothingToPlotError("this trace has no counted arithmetic to compare units by")
     peaks = [row["peak_tflops"] or 0 for row in rows]
     axes.barh(range(len(rows)), peaks, 0.68, fill=False, edgecolor=_GREY, linewidth=0.8, linestyle="--")
     _bars(
         axes,
         [_name(row["unit"], row["precision"]) for row in rows],
-        [row["tflops"] for row in rows],
-        [max(peak, row["tflops"]) for peak, row in zip(peaks, rows, strict=True)],
+        [row["tflops"] or 0 for row in rows],
+        [max(peak, row["tflops"] or 0) for peak, row in zip(peaks, rows, strict=True)],
         [
-            significant(row["tflops"]) + (f" ({row['peak_pct']:.0f}% of peak)" if row["peak_pct"] else "")
+            (significant(row["tflops"]) if row["tflops"] else "no FLOP count")
+            + (f" ({row['peak_pct']:.0f}% of peak)" if row["peak_pct"] else "")
             for row in rows
         ],
         ["#0072B2" if row["unit"] == "tensor_core" else "#E69F00" for row in rows],

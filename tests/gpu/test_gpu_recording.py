@@ -62,6 +62,17 @@ def test_labels_and_checkpoints_reach_the_backward_thread(recorded):
     assert report.by("op").recomputed_flops.sum() == 2**25
 
 
+def test_a_region_declares_the_backward_pass_that_it_waits_for(recorded):
+    layer, x = nn.Linear(256, 256).cuda().bfloat16(), rand(256, 256, grad=True)
+
+    def work():
+        loss = layer(x).sum()
+        with torchflops.region("backward", flops=10**9):
+            loss.backward()
+
+    assert flops_by(recorded(work), "op") == {"aten::addmm": 2**25, "backward": 10**9}
+
+
 def test_visible_devices_set_after_the_imports_still_apply():
     hidden = script("""
         import os, torch, torch.nn as nn

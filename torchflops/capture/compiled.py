@@ -17,7 +17,8 @@ from torchflops import markers
 from torchflops.capture.dynamo import never_compiled
 from torchflops.capture.op_counter import OperatorCounter
 from torchflops.capture.patching import patch, when_imported
-from torchflops.capture.step_finder import OPTIMIZER, StepFinder
+from torchflops.capture.step_finder import StepFinder
+from torchflops.capture.window import OPTIMIZER
 from torchflops.columns import Table
 
 _OPERATORS_PER_KERNEL = 2
@@ -61,7 +62,7 @@ def watch_graphs(
     @never_compiled
     def marked_replay(graph: Any) -> None:
         number = numbers.setdefault(graph, "captured elsewhere")
-        steps.outermost_replay(id(graph))
+        steps.on_replay(graph)
         with _RecordFunctionFast(markers.encode("replay", number)):
             replay(graph)
         if budget and profiler._is_profiler_enabled:  # a replay calls no operator, but its kernels fill the trace

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,11 +38,28 @@ def trace_of_results(results: Any) -> Trace:
         return _completed(read_kineto(exported), results)
 
 
+def last_cycle_of(profile: Any) -> Trace:
+    trace = trace_of_profile(profile)
+    actions = [
+        profile.schedule(step).name
+        for step in range(getattr(profile, "step_num", 0) + 1)
+        if hasattr(profile, "schedule")
+    ]
+    if sum(now.startswith("RECORD") and last != "RECORD" for last, now in pairwise(["NONE", *actions])) > 1:
+        trace.metadata.complete = False
+        trace.metadata.notes.append(
+            "torch keeps only a schedule's last cycle; torchflops.trace_handler keeps them all."
+        )
+    return trace
+
+
 def trace_of_profile(profile: Any) -> Trace:
     """torch exports a profile only once. So a copy is left for the user, and one they took is done without."""
     owner = getattr(profile, "profiler", profile)
     if getattr(owner, "kineto_results", None) is None:
-        raise TorchflopsError("the profile has not finished: call analyze after its `with` block, or after stop()")
+        raise TorchflopsError(
+            "the profile has not finished, or its schedule never recorded: call analyze after its `with` block"
+        )
     results = owner.kineto_results
     try:
         owner.kineto_results = results if isinstance(results, _Exported) else _Exported(results)

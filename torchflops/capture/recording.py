@@ -20,9 +20,10 @@ from torchflops.capture.dynamo import never_compiled
 from torchflops.capture.machine import with_machine
 from torchflops.capture.op_counter import OperatorCounter
 from torchflops.capture.patching import before
+from torchflops.capture.pending import start_pending_recording
 from torchflops.capture.session import OwnProfile, Session, check_no_profiler, joined
-from torchflops.capture.step_finder import MANUAL, SOURCES, StepFinder
-from torchflops.capture.window import DEFAULT_MAX_OPS, Window
+from torchflops.capture.step_finder import StepFinder
+from torchflops.capture.window import DEFAULT_MAX_OPS, MANUAL, OPTIMIZER, Window
 from torchflops.columns import Table
 from torchflops.errors import TorchflopsError, TorchflopsWarning, counted
 from torchflops.files import StrPath
@@ -30,7 +31,7 @@ from torchflops.launcher import Place, this_place, trace_path
 from torchflops.parquet import write_parquet
 from torchflops.trace import Trace
 
-_ONE_AT_A_TIME = threading.Lock()
+_running: list["Recording"] = []
 
 
 def record(
@@ -42,15 +43,18 @@ def record(
     delay: float = 0,
     seconds: float | None = None,
     max_ops: int | None = DEFAULT_MAX_OPS,
+    steps_from: str | None = None,
     overwrite: bool = False,
 ) -> "Recording":
     """A context manager that records its block into a Parquet trace.
 
     The window is the whole block, or a `torch.profiler.schedule` driven by `recording.step()`, or `steps` steps
     after `skip`, or `seconds` after `delay`. After about `max_ops` operator calls the trace is saved as partial
-    and the block runs on; None lifts that budget.
+    and the block runs on; None lifts that budget. `steps_from` is `manual`, `optimizer` or `module`, where the
+    first of those that the program has would be the wrong one.
     """
-    window, place = Window(schedule, skip, steps, delay, seconds, max_ops), this_place()
+    start_pending_recording()
+    window, place = Window(schedule, skip, steps, delay, seconds, max_ops, steps_from), this_place()
     return Recording(trace_path(path, place, stem="torchflops", overwrite=overwrite), place, window, overwrite)
 
 
@@ -75,6 +79,7 @@ class Recording:
         self._session: Session | None = None
         self._periods: list[Trace] = []
         self._opened_at: float | None = None
+        self._opened_by: str | None = None
         self._entered = self._finished = self._ends_cycle = self._terminated = False
         self._untold: list[str] = []
         self._failure: Exception | None = None
@@ -82,10 +87,13 @@ class Recording:
     def __enter__(self) -> Self:
         if self._entered:
             raise TorchflopsError("a recording can be used once")
+        for outer in [each for each in _running if each._announce]:
+            outer._finish("The recording is partial: it stopped where the program called torchflops.record itself.")
         check_no_profiler()
-        if not _ONE_AT_A_TIME.acquire(blocking=False):
+        if _running:
             raise TorchflopsError("another recording is running, and torch allows one profiler at a time")
-        self._undo.callback(_ONE_AT_A_TIME.release)
+        _running.append(self)
+        self._undo.callback(_running.remove, self)
         self._entered, self._began = True, self._began or time.monotonic()
         try:
             with self._exclusive():
@@ -116,22 +124,22 @@ class Recording:
         """Ends one step and begins the next, as `torch.profiler.profile.step` does."""
         if self._entered and not self._finished:
             self._steps.advance(MANUAL)
+        elif self._entered and self._window.follows_steps and self._steps.source != MANUAL:
+            self._untold = [
+                f'The window closed on {self._steps.source} steps before step() was called; pass steps_from="manual".'
+            ]
 
     def _watch(self) -> None:
         undo, window = self._undo, self._window
         self._visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._counter = OperatorCounter(window.max_ops) if window.max_ops else None
-        self._steps = StepFinder(
-            undo, self._on_step, manual=bool(window.schedule), controls_window=bool(window.skip or window.steps)
-        )
+        self._steps = StepFinder(undo, window, self._on_step)
         children.watch_children(undo, self._children)
         self._python_threads = threads.watch_python_threads(undo)
         compiled.watch_graphs(undo, self._steps, self._profile_capture, self._counter)
         compiled.watch_triton(undo)
         before(undo, torch.autograd.profiler.profile, "_prepare_trace", self._give_way)
-        before(
-            undo, os, "_exit", lambda status: self._finish("The program ended early with os._exit." if status else None)
-        )
+        watchdog.before_sudden_ends(undo, self._finish)
         watchdog.on_sigterm(self._handlers, self._on_sigterm)
         watchdog.start_watchdog(self._handlers, lambda: self._due() is not None, self._act_if_due)
 
@@ -148,6 +156,8 @@ class Recording:
     def _on_step(self, step: int) -> None:
         if self._window.follows_steps and os.getpid() == self._pid:
             with self._exclusive():
+                if self._opened_by not in (None, self._steps.source) and not self._finished:
+                    self._close(keep=False)  # it was opened by counting the wrong thing
                 if not self._finished:
                     self._follow(step)
 
@@ -163,21 +173,23 @@ class Recording:
             self._session = self._session or Session()
             if action != "WARMUP" and not self._session.started:
                 self._open(self._session)
-                self._steps.mark(*(SOURCES if step == 0 and not self._window.delay else ()))
+                if step == 0 and not self._window.delay:
+                    self._steps.mark_start(every_source=True)
 
     def _open(self, session: Session) -> None:
         session.start()
+        self._opened_by = self._steps.source if self._window.skip else None
         self._opened_at = self._opened_at or time.monotonic()
         if self._counter:
             self._counter.start()
 
-    def _close(self) -> None:
+    def _close(self, keep: bool = True) -> None:
         session, self._session = self._session, None
         if self._counter:
             self._counter.stop()
         if session:
             started, trace = session.started, session.stop()
-            self._periods += [trace] * started
+            self._periods += [trace] * (started and keep)
 
     def _profile_capture(self, until_captured: ExitStack) -> None:
         """A graph that is captured outside the window may be replayed inside it."""
@@ -254,12 +266,14 @@ class Recording:
     def _save(self, why_partial: str | None, program_ended: bool) -> None:
         trace = joined(self._periods)
         self._periods.clear()
-        events = self._steps.with_step_spans(trace.events, program_ended)
+        events = self._steps.series.with_spans(trace.events, program_ended and self._steps.last_step_is_open)
         events = threads.with_pool_threads_apart(events, self._python_threads)
         recorded = set(events.name[events.category.isin("step")].map(int).values)
         notes = [*filter(None, [why_partial]), *self._gaps(events, len(recorded))]
         metadata = with_machine(trace.metadata, "record", self._place)
-        trace = Trace(events, replace(metadata, complete=not notes, notes=notes, steps=self._steps.timings(recorded)))
+        trace = Trace(
+            events, replace(metadata, complete=not notes, notes=notes, steps=self._steps.series.timings(recorded))
+        )
         write_parquet(trace, self.path, overwrite=self._overwrite)
         lost = (
             len(attribute(trace).lost_launches) if trace.metadata.gpus else 0
@@ -273,9 +287,7 @@ class Recording:
     def _gaps(self, events: Table, steps_recorded: int) -> Iterator[str]:
         window = self._window
         if self._opened_at is None:
-            how = "a shorter --delay" if window.delay else "a smaller --skip, or call recording.step()"
-            seen = "" if window.delay else f", after {counted(self._steps.steps_ended, 'step')}"
-            yield f"The trace is empty: the program ended before the window opened{seen}. Use {how}."
+            yield f"The trace is empty: the program ended before the window opened{self._why_never_opened()}"
         elif not events.category.isin("op", "kernel", "region", "memcpy").any():
             yield "The trace is empty: no PyTorch operator or GPU kernel ran in this process during the window."
         elif window.steps and steps_recorded < window.steps:
@@ -293,3 +305,12 @@ class Recording:
             yield (
                 "CUDA_VISIBLE_DEVICES changed after the profiler had started CUDA, so it had no effect. Set it earlier."
             )
+
+    def _why_never_opened(self) -> str:
+        if self._window.delay:
+            return ". Use a shorter --delay."
+        if steps := self._steps.series.number:
+            return f", after {counted(steps, 'step')}. Skip fewer."
+        if self._steps.source == OPTIMIZER:
+            return ": it has an optimizer that never stepped. Use --steps-from module."
+        return ": no step was found. Use --delay and --seconds, or call recording.step()."

@@ -2,15 +2,13 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchflops import markers
+from torchflops.capture.pending import start_pending_recording
 from torchflops.errors import TorchflopsError
 from torchflops.names import check_precision, check_unit
-
-before_first_region: list[Callable[[], None]] = []
-"""`torchflops record` waits here for a program that never calls torch itself."""
 
 
 @contextmanager
@@ -30,8 +28,7 @@ def region(
         precision=precision and check_precision(precision),
         unit=unit and check_unit(unit),
     )
-    if before_first_region:
-        before_first_region.pop()()
+    start_pending_recording()
     if torch := sys.modules.get("torch"):
         with torch.profiler.record_function(label):
             yield

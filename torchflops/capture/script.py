@@ -16,7 +16,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from torchflops.capture import regions
+from torchflops.capture import pending
 from torchflops.capture.children import watch_children
 from torchflops.capture.patching import when_imported
 from torchflops.capture.window import Window
@@ -24,6 +24,7 @@ from torchflops.errors import TorchflopsError
 from torchflops.launcher import Place
 
 _COMPUTING_PACKAGES = ("torch", "cupy", "triton", "numba")
+_PROFILERS = ("cProfile", "_lsprof")
 
 
 class ScriptRecorder:
@@ -65,17 +66,22 @@ class ScriptRecorder:
                 sys.setprofile(None)
             elif event in ("call", "c_call"):
                 owner = frame.f_globals.get("__name__") if event == "call" else _module_of(function)
-                if str(owner).partition(".")[0] in _COMPUTING_PACKAGES and not _importing_a_library(frame):
+                replaces_us = owner in _PROFILERS or (function is sys.setprofile and frame.f_globals is not globals())
+                computes = str(owner).partition(".")[0] in _COMPUTING_PACKAGES and not _importing_a_library(frame)
+                if replaces_us or computes:
                     self._start()
 
         def listen(_: ModuleType) -> None:
+            if sys.getprofile() not in (None, on_call):
+                self._start()
+                return
             sys.setprofile(on_call)
             threading.setprofile(on_call)
-            self._waiting.callback(sys.setprofile, None)
+            self._waiting.callback(lambda: sys.setprofile(None) if sys.getprofile() is on_call else None)
             self._waiting.callback(threading.setprofile, None)
 
         watch_children(self._waiting, self._children)
-        regions.before_first_region.append(self._start)
+        pending.starters.append(self._start)
         when_imported(self._waiting, "torch", listen)
         when_imported(self._waiting, "cupy", listen)
 
@@ -83,7 +89,7 @@ class ScriptRecorder:
         if not self._lock.acquire(blocking=False):
             return
         self._waiting.close()
-        regions.before_first_region.clear()
+        pending.starters.clear()
         if os.getpid() == self._pid:
             from torchflops.capture.recording import Recording
 
@@ -110,7 +116,11 @@ def _module_of(function: Any) -> str | None:
 def _importing_a_library(frame: FrameType | None) -> bool:
     while frame:
         code, name = frame.f_code, frame.f_globals.get("__name__")
-        if code.co_name == "<module>" and name != "__main__" and "-packages" in code.co_filename:
+        if (
+            code.co_name == "<module>"
+            and name != "__main__"
+            and ("-packages" in code.co_filename or str(name).startswith("torchflops."))
+        ):
             return True
         if code.co_name == "_handle_fromlist" or (code.co_name == "__getattr__" and name == "torch"):
             return True

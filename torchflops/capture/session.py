@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -52,7 +53,9 @@ class Session:
         quieten = "KINETO_LOG_LEVEL" not in os.environ
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         try:
-            self._profile._prepare_trace()
+            # Off the main thread it complains of a client for on-demand tracing, which is not in use.
+            with nullcontext() if threading.current_thread() is threading.main_thread() else _without_stderr():
+                self._profile._prepare_trace()
         finally:
             if quieten:
                 del os.environ["KINETO_LOG_LEVEL"]
@@ -89,13 +92,19 @@ def _stop_other_threads_recording() -> None:
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
     if all(thread.name.startswith("torchflops") for thread in others):
         return
+    with _without_stderr():  # it logs a warning about timelines, which does not apply when it is about to stop
+        _toggle_collection_dynamic(False, {ProfilerActivity.CPU})
+    time.sleep(0.02)
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
     with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
-        os.dup2(nowhere.fileno(), 2)  # it logs a warning about timelines, which does not apply when it is about to stop
+        os.dup2(nowhere.fileno(), 2)
         try:
-            _toggle_collection_dynamic(False, {ProfilerActivity.CPU})
+            yield
         finally:
             os.dup2(stderr.fileno(), 2)
-    time.sleep(0.02)
 
 
 def joined(traces: Sequence[Trace]) -> Trace:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from torchflops.capture.dynamo import never_compiled
+from torchflops.capture.patching import before
 
 _POLL_S = 0.01
 _PATIENCE_S = 0.2
@@ -37,6 +38,23 @@ def on_sigterm(undo: ExitStack, action: Callable[[], None]) -> None:
     """Unless the program has its own handler, and so ends in its own way."""
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         _handle(undo, signal.SIGTERM, action)
+
+
+def before_sudden_ends(undo: ExitStack, save: Callable[[str | None], None]) -> None:
+    """These end a program without its exit handlers. `save` gets the reason if the end is an early one."""
+
+    def on_signal(number: int) -> None:
+        if number in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL) and signal.getsignal(number) in (
+            signal.SIG_DFL,
+            None,
+        ):
+            save(f"The program was ended early by {signal.Signals(number).name}.")
+
+    before(undo, os, "_exit", lambda status: save("The program ended early with os._exit." if status else None))
+    for name in ("execv", "execve"):
+        before(undo, os, name, lambda *_: save("The program replaced itself with another, which was not recorded."))
+    before(undo, os, "kill", lambda pid, number: on_signal(number) if pid == os.getpid() else None)
+    before(undo, signal, "raise_signal", on_signal)
 
 
 def die_of_sigterm() -> None:

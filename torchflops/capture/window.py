@@ -8,6 +8,8 @@ from typing import Any
 from torchflops.errors import TorchflopsError
 
 DEFAULT_MAX_OPS = 500_000
+SOURCES = MANUAL, OPTIMIZER, MODULE = "manual", "optimizer", "module"
+"""What can mark steps, the preferred first."""
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,15 @@ class Window:
     delay: float = 0
     seconds: float | None = None
     max_ops: int | None = DEFAULT_MAX_OPS
+    steps_from: str | None = None
 
     def __post_init__(self) -> None:
         if not (self.skip >= 0 and 0 <= self.delay < math.inf and (self.max_ops or 0) >= 0):
             raise TorchflopsError("skip, delay and max_ops cannot be negative")
         if not all(length is None or length > 0 for length in (self.steps, self.seconds)):
             raise TorchflopsError("steps and seconds must be positive")
+        if self.steps_from not in (None, *SOURCES):
+            raise TorchflopsError(f"steps come from one of {', '.join(SOURCES)}, not {self.steps_from!r}")
         if sum(map(bool, (self.schedule, self.skip or self.steps, self.delay))) > 1:
             raise TorchflopsError("choose the window in one way: by a schedule, by skip and steps, or by delay")
 

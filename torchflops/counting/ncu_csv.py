@@ -31,7 +31,10 @@ def header_line(lines: list[str]) -> int | None:
 def read_ncu_csv(text: str) -> Trace:
     """The program's own output and ncu's messages may stand around the table."""
     if (first := header_line(lines := text.splitlines())) is None:
-        raise TorchflopsError("not a trace: expected Parquet, a PyTorch profiler's JSON, or Nsight Compute's CSV")
+        raise TorchflopsError(
+            "not a trace: expected Parquet, or a PyTorch profiler's JSON or Nsight Compute's CSV in UTF-8, "
+            "plain or gzipped"
+        )
     reader = csv.DictReader(lines[first:], delimiter=max(",;\t", key=lines[first].count), skipinitialspace=True)
     names = [name for name in reader.fieldnames or () if _COUNTER.fullmatch(name)]
     if "Metric Name" in (reader.fieldnames or ()):
