@@ -111,6 +111,12 @@ def test_measured_ceilings_give_a_cpu_its_peak():
     assert "measured" in repr(report) and "bandwidth_gbs" in Path("cpu.toml").read_text()
 
 
+def test_a_search_that_measured_no_peak_writes_no_device_file():
+    with pytest.raises(torchflops.TorchflopsError, match=r"no peak was measured.*raise --budget"):
+        torchflops.bench("search.parquet", device="cpu", precisions="fp32", ceilings="cpu.toml", budget=1e-6)
+    assert not Path("cpu.toml").exists()
+
+
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -112,7 +112,10 @@ def bench(
     if wrong := sum(row["wrong"] for row in results):
         raise WrongResultError(f"{counted(wrong, 'case')} gave a wrong result", report)
     if device_file:
-        write_text(device_file, [device_file_text(measured_hardware(results, devices[0]))])
+        if not (measured := measured_hardware(results, devices[0])).tflops:
+            reason = next((row["skipped"] for row in results if row["skipped"]), "no product had a known unit")
+            raise TorchflopsError(f"no peak was measured, so {device_file} was not written: {reason}")
+        write_text(device_file, [device_file_text(measured)])
     return report
 
 

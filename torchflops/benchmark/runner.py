@@ -50,22 +50,31 @@ class Runner:
         self.cases: list[BenchCase] = []
         self.traces: list[Trace] = []
         self._budget_s, self._slowest_call_s = budget_s, slowest_call_s
-        self._cpu_rates: dict[tuple[str, int | None], float] = {}
+        self._probes: dict[tuple[str, int | None, int], float] = {}
 
     def why_not(self, case: BenchCase) -> str | None:
         if (reason := gemm.why_not(case)) or case.device != "cpu":
             return reason
-        if (key := (case.precision, case.threads)) not in self._cpu_rates:
-            probe = replace(case, m=_PROBE_SIZE, n=_PROBE_SIZE, k=_PROBE_SIZE, batch=1)
-            with gemm.settings(probe):
-                run = gemm.Product(probe).run
-                self._cpu_rates[key] = _PROBE_SIZE**3 / min(seconds_per_call(run, "cpu", 1) for _ in range(4))
-        if case.batch * case.m * case.n * case.k / self._cpu_rates[key] > self._slowest_call_s:
+        if self._too_slow(case):
             return (
                 f"one product would take over {self._slowest_call_s:g} s, as when the CPU only emulates a format; "
                 "raise --budget"
             )
         return None
+
+    def _too_slow(self, case: BenchCase) -> bool:
+        """Scales up a small product's time. On a busy machine that is mostly waiting, so a short one proves little."""
+        size = _PROBE_SIZE
+        while True:
+            if (key := (case.precision, case.threads, size)) not in self._probes:
+                with gemm.settings(probe := replace(case, m=size, n=size, k=size, batch=1)):
+                    run = gemm.Product(probe).run
+                    self._probes[key] = min(seconds_per_call(run, "cpu", 1) for _ in range(2))
+            if self._probes[key] * case.batch * case.m * case.n * case.k / size**3 <= self._slowest_call_s:
+                return False
+            if self._probes[key] > self._budget_s / 4:
+                return True
+            size = size * 4 // 3 // 16 * 16
 
     def run_gemm(self, case: BenchCase) -> None:
         if reason := self.why_not(case):
