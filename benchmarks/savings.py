@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchflops
 
-STEPS = 5
+SKIP, STEPS = 150, 5
 
 
 def rand(*shape, dtype=torch.bfloat16):
@@ -54,7 +54,7 @@ def idle(applied):
     return lambda: (graph.replay(), step)  # `step` keeps the graph's tensors alive
 
 
-def microseconds(step, calls=30):
+def microseconds(step, calls=100):
     for _ in range(3):
         step()
     torch.cuda.synchronize()
@@ -71,12 +71,14 @@ times = {case: (microseconds(case(False)), microseconds(case(True))) for case in
 for case, (before, after) in times.items():
     step = case(False)
     with tempfile.TemporaryDirectory() as folder:
-        with torchflops.record(Path(folder, "run.parquet"), skip=20, steps=STEPS) as recording:
-            for _ in range(20 + STEPS):
+        with torchflops.record(Path(folder, "run.parquet"), skip=SKIP, steps=STEPS) as recording:
+            for _ in range(SKIP + STEPS):
                 step()
                 recording.step()
-        predicted = {each["kind"]: each["estimated_saving_us"] for each in torchflops.analyze(recording.path).findings}
+        report = torchflops.analyze(recording.path)
+    predicted = {each["kind"]: each["estimated_saving_us"] for each in report.findings}
+    recorded = report.summary["steps"]["unprofiled_step_us"] or report.summary["steps"]["step_us"]
     print(
-        f"{case.__name__}: a step took {before:.0f} us; predicted saving "
-        f"{predicted[case.__name__] / STEPS:.0f}, measured {before - after:.0f}"
+        f"{case.__name__}: a step took {before:.0f} us, and {recorded:.0f} under "
+        f"record; predicted saving {predicted[case.__name__] / STEPS:.0f}, measured {before - after:.0f}"
     )

@@ -191,9 +191,12 @@ def test_attended_pairs_agree_with_a_mask(queries, keys, diagonal, left, right):
     assert attended_pairs(queries, keys, diagonal, left, right) == seen
 
 
+# Never freed: torch 2.11 goes on listing a freed library's operators, and Inductor then fails to load.
+FLASH_ATTN = torch.library.Library("flash_attn", "FRAGMENT")
+
+
 def test_flash_attn_packages_operators(recorded):
     """The package needs a GPU build, so operators with its schemas stand in: only their arguments are read."""
-    library = torch.library.Library("flash_attn", "FRAGMENT")
     window = "float dropout_p, float softmax_scale, bool causal, int window_size_left, int window_size_right"
     schemas = {
         "_flash_attn_forward": f"Tensor q, Tensor k, Tensor v, {window}",
@@ -202,8 +205,8 @@ def test_flash_attn_packages_operators(recorded):
         ),
     }
     for name, arguments in schemas.items():
-        library.define(f"{name}({arguments}) -> ()")
-        library.impl(name, lambda *_: None, "CPU")
+        FLASH_ATTN.define(f"{name}({arguments}) -> ()")
+        FLASH_ATTN.impl(name, lambda *_: None, "CPU")
     q, k, packed, starts = randn(2, 4, 3, 8), randn(2, 16, 1, 8), randn(10, 3, 8), torch.tensor([0, 4, 10])
 
     def work():

@@ -443,7 +443,9 @@ def test_an_existing_profile_needs_one_line(exported_first):
     assert total_flops(torchflops.analyze(profile)) == total_flops(torchflops.analyze(profile)) == 1000 + 2 * 2 * 4 * 54
     if not exported_first:
         profile.export_chrome_trace("own.json")
-    assert total_flops(torchflops.analyze("own.json")) == 1864 and profile.key_averages()
+    # An export that lists a GPU and has no kernels cannot tell where the region's work ran.
+    declared = 0 if torch.cuda.is_available() else 1000
+    assert total_flops(torchflops.analyze("own.json")) == declared + 864 and profile.key_averages()
 
 
 @pytest.mark.filterwarnings("ignore")
