@@ -317,6 +317,19 @@ def test_recording_keeps_no_tensor_alive(recorded):
     recorded(work)
 
 
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import torch._dynamo",  # as timm, torchvision and transformers do
+        "import torch._inductor.runtime.triton_heuristics",
+        "threading.Thread(target=__import__, args=['torch._dynamo']).start(); time.sleep(0.2)",
+    ],
+)
+def test_the_compiler_may_be_imported_before_the_first_call(imports):
+    done, report = record_script(f"import threading, time, torch\n{imports}\n{PRODUCT}")
+    assert total_flops(report) == 240 and "Traceback" not in done.stderr
+
+
 def test_a_script_may_use_cprofile_or_record_itself():
     done, report = record_script(f"""
         import cProfile, torch, torchflops

@@ -33,7 +33,7 @@ def when_imported(
 ) -> None:
     """Calls `then` with the module: now if it is loaded, or else after the program imports it inside `during()`."""
     if name in sys.modules:
-        then(sys.modules[name])
+        then(importlib.import_module(name))  # this waits if another thread is still importing it
         return
     finder = _ImportWatcher(name, then, during)
     sys.meta_path.insert(0, finder)

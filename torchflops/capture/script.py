@@ -66,7 +66,9 @@ class ScriptRecorder:
                 sys.setprofile(None)
             elif event in ("call", "c_call"):
                 owner = frame.f_globals.get("__name__") if event == "call" else _module_of(function)
-                replaces_us = owner in _PROFILERS or (function is sys.setprofile and frame.f_globals is not globals())
+                replaces_us = event == "c_call" and (
+                    owner in _PROFILERS or (function is sys.setprofile and frame.f_globals is not globals())
+                )
                 computes = str(owner).partition(".")[0] in _COMPUTING_PACKAGES and not _importing_a_library(frame)
                 if replaces_us or computes:
                     self._start()
@@ -116,11 +118,8 @@ def _module_of(function: Any) -> str | None:
 def _importing_a_library(frame: FrameType | None) -> bool:
     while frame:
         code, name = frame.f_code, frame.f_globals.get("__name__")
-        if (
-            code.co_name == "<module>"
-            and name != "__main__"
-            and ("-packages" in code.co_filename or str(name).startswith("torchflops."))
-        ):
+        is_library = "-packages" in code.co_filename or str(name).split(".")[0] in (*_COMPUTING_PACKAGES, "torchflops")
+        if code.co_name == "<module>" and name != "__main__" and is_library:
             return True
         if code.co_name == "_handle_fromlist" or (code.co_name == "__getattr__" and name == "torch"):
             return True
