@@ -65,7 +65,8 @@ def test_whatever_stock_torch_pastes_into_its_json(label):
         with torch.profiler.record_function(label), torch._C._profiler._RecordFunctionFast("inner", [], keywords):
             torch.ones(4, 5) @ torch.ones(5, 6)
     profile.export_chrome_trace("stock.json")
-    assert flops_by(torchflops.analyze("stock.json"), "label") == {label: 240}
+    written = label if torch.__version__ < "2.14" else label.replace('"', "'")  # by torch's own export
+    assert flops_by(torchflops.analyze("stock.json"), "label") == {written: 240}
 
 
 @pytest.mark.parametrize(
