@@ -19,7 +19,7 @@ with tempfile.TemporaryDirectory() as folder:
             write_parquet(trace, job / f"rank{rank}.parquet", overwrite=False)
         commands[f"{ranks} ranks, two cores"] = ["taskset", "-c", "0,1", TORCHFLOPS, "analyze", job]
     commands["1024 ranks, one core"] = ["taskset", "-c", "0", TORCHFLOPS, "analyze", job]
-    times = seconds(commands, runs=3)
+    times = seconds(commands, runs=5)
     for title, time in times.items():
         print(f"{title:24} {time:6.2f} s")
     print(f"two cores do {times['1024 ranks, one core'] / times['1024 ranks, two cores']:.2f} times the work of one")

@@ -25,7 +25,9 @@ class _Depth(threading.local):
 
 
 class ModuleWatcher:
-    def __init__(self, undo: ExitStack, names: ModuleNames, on_outermost: Callable[[nn.Module], None]) -> None:
+    def __init__(
+        self, undo: ExitStack, names: ModuleNames, on_outermost: Callable[[nn.Module], None], fingerprinting: bool
+    ) -> None:
         """`on_outermost` gets each model that is called from outside any module, before it runs."""
         self.fingerprint = 0
         """Of the calls' inputs since it was last set to 0. Equal work gives an equal one."""
@@ -40,8 +42,9 @@ class ModuleWatcher:
             _, marker, has_weights = entry if entry and entry[0]() is module else names.learn(module)
             if (outermost := not depth.inside) and has_weights and self.is_outermost():
                 on_outermost(module)
-                self._note(next((each for each in tree_iter((args, kwargs)) if isinstance(each, Tensor)), None))
-            elif args:
+                if fingerprinting:
+                    self._note(next((each for each in tree_iter((args, kwargs)) if isinstance(each, Tensor)), None))
+            elif fingerprinting and args:
                 self._note(args[0])
             depth.inside = True
             try:

@@ -9,8 +9,11 @@ import itertools
 from pathlib import Path
 
 import torch
+from torch._C._profiler import RecordScope
 
 _SAMPLES_PER_BUDGET = 500
+# Each scope makes ATen draw two random numbers for every node of a backward pass.
+_SCOPES = tuple(scope in (RecordScope.FUNCTION.value, RecordScope.USER_SCOPE.value) for scope in range(10))
 _Observer = ctypes.CFUNCTYPE(None)
 
 
@@ -43,7 +46,7 @@ class OperatorCounter:
         self._handle: int | None = None
 
     def start(self) -> None:
-        self._handle = self._add(_RecordFunctionCallback(None, self._observer, self._probability, (True,) * 10))
+        self._handle = self._add(_RecordFunctionCallback(None, self._observer, self._probability, _SCOPES))
 
     def stop(self) -> None:
         if self._handle is not None:

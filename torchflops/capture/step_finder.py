@@ -33,7 +33,8 @@ class StepFinder:
         self._optimizer_is_compiled = self._model_was_called = False
         self._checked: set[tuple[int, int]] = set()
         modules, self._optimizers = instances(undo, nn.Module, Optimizer)
-        self._modules = ModuleWatcher(undo, ModuleNames(modules), self._on_model)
+        has_unprofiled_steps = bool(window.skip or window.schedule or window.delay)
+        self._modules = ModuleWatcher(undo, ModuleNames(modules), self._on_model, has_unprofiled_steps)
 
         @never_compiled
         def after_step(optimizer: Optimizer) -> None:

@@ -17,6 +17,7 @@ _MAX_TIMED = 1000
 class StepSeries:
     def __init__(self, source: str) -> None:
         self.source, self.number = source, 0
+        self._labels = {each: markers.encode(each, "{}", source=source) for each in ("step_start", "step_end")}
         self._fingerprints: dict[int, int] = {}
         self._stamps: dict[int, tuple[int, Any]] = {}
 
@@ -36,7 +37,7 @@ class StepSeries:
 
     def _mark(self, category: str) -> None:
         if torch.autograd.profiler._is_profiler_enabled:
-            with _RecordFunctionFast(markers.encode(category, str(self.number), source=self.source)):
+            with _RecordFunctionFast(self._labels[category].replace("{}", str(self.number))):
                 pass
 
     def timings(self, recorded: set[int]) -> list[StepTiming]:
