@@ -1,7 +1,6 @@
 """Device files: the peaks of a CPU or an unlisted GPU, in TOML."""
 
 import json
-import math
 import re
 import tomllib
 from pathlib import Path
@@ -82,7 +81,7 @@ def _peaks(section: str, entries: Any) -> dict[tuple[str, str], float]:
 def _positive(value: Any, *keys: str) -> float:
     if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d+)?\s*", value):
         value = float(value)
-    if type(value) not in (int, float) or not (0 < value < 1e6 and math.isfinite(value)):
+    if type(value) not in (int, float) or not 0 < value < 1e6:
         raise _BadEntry(f"{keys[-1]} must be a positive number of TFLOP/s, GB/s or MHz, not {value!r}", *keys)
     return float(value)
 

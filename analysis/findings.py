@@ -10,6 +10,7 @@ import numpy as np
 from torchflops.analysis.formulas.work import Gemm
 from torchflops.analysis.gap import memory_time_ns
 from torchflops.analysis.hardware import Device
+from torchflops.analysis.join.tiles import round_up
 from torchflops.analysis.kernels import short_name
 from torchflops.analysis.ledger import peak_pct, summed, tflops
 from torchflops.analysis.render.formatting import significant, time
@@ -22,7 +23,7 @@ _ATTENTION_EFFICIENCY = 0.35
 _SHORTEST_KERNEL_NS = 3000
 _WORTH_TELLING = 0.03  # of the busy time
 _VISIBLE = 0.005  # of all time
-_IDLE_WORTH_TELLING = 0.25
+_WAITING_WORTH_TELLING = 0.25  # idle, or in collectives
 _FEW_ROWS = 16
 _UNALIGNED_KERNEL = re.compile(r"_align[124]\b|_align[124]_|aligna[248]_")
 _TRANSPOSE = re.compile(r"n[chw]{3}To\w*N[chw]{3}|batched_transpose|transpose_[NC][NC]HW")
@@ -153,7 +154,7 @@ def _misaligned(gpu: Table) -> Iterator[Finding]:
             f"A dimension of {size} picked a slow kernel",
             f"{name} = {size} in {rows.shape.at(worst)} ran {short_name(rows.kernel.at(worst))}; such products took "
             f"{_time(rows.duration_ns.sum())} at {_rate(rows)}.",
-            f"Pad {size} to {-(-size // multiple) * multiple}, and any other dimension to a multiple of 8.",
+            f"Pad {size} to {round_up(size, multiple)}, and any other dimension to a multiple of 8.",
             _saving_us(rows, rows.peak.array(float) * _GEMM_EFFICIENCY),
         )
 
@@ -227,7 +228,7 @@ def _copies(gpu: Table) -> Iterator[Finding]:
 
 def _communication(gpu: Table) -> Iterator[Finding]:
     rows = gpu[gpu.category.isin("collectives")]
-    if rows.busy_ns.sum() > _IDLE_WORTH_TELLING * gpu.busy_ns.sum():
+    if rows.busy_ns.sum() > _WAITING_WORTH_TELLING * gpu.busy_ns.sum():
         yield Finding(
             "exposed_communication",
             "Compute does not hide the communication",
@@ -239,7 +240,7 @@ def _communication(gpu: Table) -> Iterator[Finding]:
 
 
 def _idle(gpu: Table, busy_ns: float, run: Circumstances) -> Iterator[Finding]:
-    if not (busy_ns and run.idle_ns) or run.idle_ns < _IDLE_WORTH_TELLING * (busy_ns + run.idle_ns):
+    if not (busy_ns and run.idle_ns) or run.idle_ns < _WAITING_WORTH_TELLING * (busy_ns + run.idle_ns):
         return
     launches, stalls = int(gpu.launches.sum()), int(gpu.stalls.sum())
     title = f"The GPU is idle {run.idle_ns / (busy_ns + run.idle_ns):.0%} of the time"

@@ -12,7 +12,7 @@ from torchflops.analysis.formulas.registry import DECLARED, Formula
 from torchflops.analysis.hardware import Hardware
 from torchflops.analysis.summary import Analysis, Selection, Summary
 from torchflops.columns import Coded
-from torchflops.errors import TorchflopsError, counted
+from torchflops.errors import ForeignFileError, TorchflopsError, counted
 from torchflops.parallel import available_workers, ordered_map
 from torchflops.sources import Progress, is_url, read_trace
 
@@ -55,6 +55,12 @@ class Job:
     """Files in the folder that are no traces at all, such as an earlier report."""
 
 
+@dataclass(frozen=True)
+class _Unreadable:
+    reason: str
+    is_foreign: bool
+
+
 @dataclass
 class _Run:
     files: dict[object, str] = field(default_factory=dict)
@@ -76,9 +82,9 @@ def summarize_job(
     for done, (name, result) in enumerate(zip(files, results, strict=True), 1):
         if progress:
             progress(done, len(files))
-        if isinstance(result, str):
-            notes.append(f"Left out, unreadable: {result}")
-            foreign += [name] * ("no traceEvents" in result or "not a PyTorch" in result)
+        if isinstance(result, _Unreadable):
+            notes.append(f"Left out, unreadable: {result.reason}")
+            foreign += [name] * result.is_foreign
             continue
         process = result.processes[0]
         rank, world = process.metadata.rank, process.metadata.world_size
@@ -136,7 +142,7 @@ def number_ranges(numbers: Sequence[int]) -> str:
 
 def _summarize(
     path: str, hardware: Hardware | None, selection: Selection, formulas: dict[str, Formula] | None = None
-) -> Summary | str:
+) -> Summary | _Unreadable:
     if formulas is not None and formulas.keys() | DECLARED.keys():  # a cluster's workers outlive their clients
         DECLARED.update(formulas)
         for name in DECLARED.keys() - formulas.keys():
@@ -144,11 +150,11 @@ def _summarize(
     try:
         trace = read_trace(path, parallel=False)
     except TorchflopsError as error:
-        return str(error)
+        return _Unreadable(str(error), isinstance(error, ForeignFileError))
     return Analysis(trace, path, hardware).summary(selection)
 
 
-def _on_cluster(task: Any, files: Sequence[str], scheduler: str) -> Iterator[Summary | str]:
+def _on_cluster(task: Any, files: Sequence[str], scheduler: str) -> Iterator[Summary | _Unreadable]:
     try:
         from distributed import Client
     except ImportError:

@@ -16,7 +16,7 @@ from torchflops.analysis.utilisation import ReferencePeak, step_rows
 from torchflops.columns import Table
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath, checked_output, write_text
-from torchflops.names import VIEWS
+from torchflops.names import check_view
 from torchflops.sources import Progress, read_trace
 from torchflops.trace import Trace
 
@@ -144,9 +144,7 @@ class Report:
 
     def table(self, view: str) -> Table:
         summary = self.job.summary
-        if view in views.LEDGER_VIEWS:
-            return views.LEDGER_VIEWS[view](summary.ledger)
-        match view:
+        match check_view(view):
             case "launch":
                 return self._launches(self.job, self._selection)
             case "step":
@@ -159,7 +157,7 @@ class Report:
                 return views.from_records(self.summary["bench"]["results"])
             case "bench":
                 raise TorchflopsError("the bench view needs a trace that `torchflops bench` wrote")
-        raise TorchflopsError(f"unknown view {view!r}; choose from {', '.join(VIEWS)}")
+        return views.LEDGER_VIEWS[view](summary.ledger)
 
     @cached_property
     def notes(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Steps, their time, and their MFU."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
@@ -82,7 +83,7 @@ def step_intervals(events: Table, launches: Table) -> dict[int, tuple[int, int]]
 
 def measure_steps(trace: Trace, launches: Table, intervals: dict[int, tuple[int, int]], lost: Array) -> list[Step]:
     """`launches` are those of the device that the steps are judged on."""
-    lost_in = step_numbers(trace.events, lost).tolist()
+    lost_in = Counter(step_numbers(trace.events, lost).tolist())
     groups = Groups.of(launches.step)
     names = ("launches", "flops", "recomputed_flops", "duration_ns", "busy_ns", "math_ns", "unknown_ns")
     sums = {name: groups.sum(launches.columns[name]).tolist() for name in names}
@@ -104,7 +105,7 @@ def measure_steps(trace: Trace, launches: Table, intervals: dict[int, tuple[int,
             if (time := unprofiled.get(number, 0)) > _IMPOSSIBLE * sums["math_ns"][i] / devices
             else None,
             basis=BASES[basis[i]],
-            lost_kernels=lost_in.count(number),
+            lost_kernels=lost_in[number],
             phase_ns={phase: each[i] for phase, each in phases.items()},
             **{name: values[i] for name, values in sums.items()},
         )

@@ -12,7 +12,7 @@ from torchflops.cli import terminal
 from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
 from torchflops.errors import TorchflopsError
 from torchflops.files import checked_output, timestamped, write_text
-from torchflops.names import PLOTS, VIEWS
+from torchflops.names import PLOTS, VIEWS, check_view
 
 if TYPE_CHECKING:
     from torchflops.analysis.report import Report
@@ -61,8 +61,7 @@ def analyze(
 ) -> None:
     """Report a trace's FLOP/s against the hardware's peak, and why it falls short."""
     chosen = terminal.chosen_format(form, output, ("table", "csv", "json", "html", "plot"))
-    if by and by not in VIEWS:
-        raise TorchflopsError(f"unknown view {by!r}; choose from {', '.join(VIEWS)}")
+    by = by and check_view(by)
     if by and chosen in ("html", "plot"):
         raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view, and --plot chooses a picture")
     if plot != "roofline" and chosen != "plot":

@@ -10,6 +10,10 @@ class TorchflopsError(Exception):
     """Bad input. The message names the cause; the command line prints it and exits with 2."""
 
 
+class ForeignFileError(TorchflopsError):
+    """Valid JSON that is no PyTorch trace, such as an earlier report."""
+
+
 class WrongResultError(Exception):
     """A benchmarked GEMM gave a wrong result. `report` has the whole run, without a throughput for those cases."""
 

@@ -28,6 +28,12 @@ def check_precision(name: str) -> str:
     return precision
 
 
+def check_view(name: str) -> str:
+    if name not in VIEWS:
+        raise TorchflopsError(f"unknown view {name!r}; choose from {', '.join(VIEWS)}")
+    return name
+
+
 def check_unit(name: str) -> str:
     if (unit := "_".join(name.lower().replace("-", " ").split()).removesuffix("s")) not in UNITS:
         raise TorchflopsError(f"unknown unit {name!r}; choose from {', '.join(UNITS)}")

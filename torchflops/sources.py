@@ -25,7 +25,7 @@ def read_trace(path: StrPath, *, parallel: bool = True, progress: Progress | Non
         with _open(str(path)) as file:
             return _read(file, min(available_workers(), _MAX_DECODERS) if parallel else 1, progress)
     except TorchflopsError as error:
-        raise TorchflopsError(f"{path}: {error}") from error
+        raise type(error)(f"{path}: {error}") from error
     except EOFError as error:
         raise TorchflopsError(f"{path}: the gzip stream is cut off. Copy or export the trace again.") from error
     except (zlib.error, gzip.BadGzipFile) as error:

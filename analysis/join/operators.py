@@ -43,7 +43,7 @@ def host_work(trace: Trace, counted: Spans, launches: Array, launches_are_missin
     That an operator launched nothing shows that it ran on the host only if every kernel has its launch.
     """
     events = trace.events
-    rows = counted.rows[~mask_of(counted.around(launches), len(events))[counted.rows]]
+    rows = counted.holding_none_of(launches)
     has_gpu_work = events.category.isin(*DEVICE_CATEGORIES).any()
     last_call_ns = events.start_ns[events.category.isin("runtime")].max(initial=0) if has_gpu_work else np.inf
     replays = indices(events.category.isin("replay") & (events.start_ns > last_call_ns))

@@ -59,6 +59,11 @@ class Spans:
             spans = spans[~take(held, take(self.rows, spans), True)]
         return held
 
+    def holding_none_of(self, rows: Array) -> Array:
+        """The spans with none of these events inside."""
+        empty: Array = self.rows[~self.holding(rows)[self.rows]]
+        return empty
+
     def around(self, rows: Array) -> Array:
         """The innermost span that holds each event; a span holds itself."""
         return take(self.rows, self._innermost(rows))

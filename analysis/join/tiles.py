@@ -30,7 +30,7 @@ def tiling(kernel: str, gemm: Gemm, grid: str | None, sm_count: int | None) -> T
     if gemm.n == 1:  # cuBLAS lays a matrix-vector product's long side along the same axis either way
         gemm = gemm._replace(m=1, n=gemm.m)
     m, n = (
-        _round_up(size, tile[side] * tile.get(f"cluster_{side}", 1)) for side, size in (("m", gemm.m), ("n", gemm.n))
+        round_up(size, tile[side] * tile.get(f"cluster_{side}", 1)) for side, size in (("m", gemm.m), ("n", gemm.n))
     )
     blocks = gemm.batch * (m // tile["m"]) * (n // tile["n"])
     launched = [int(size) for size in re.findall(r"\d{1,10}", grid or "")] or [1]
@@ -38,12 +38,12 @@ def tiling(kernel: str, gemm: Gemm, grid: str | None, sm_count: int | None) -> T
         blocks = max(blocks, prod(launched))
     elif gemm.batch == 1 and "nvjet" not in kernel and "Cijk" not in kernel:
         blocks *= max(launched[-1], 1)  # slices of k
-    balanced = not sm_count or "segment_k_on" in kernel  # stream-K spreads the last wave over all SMs
+    balanced = "segment_k_on" in kernel  # stream-K spreads the last wave over all SMs
     return Tiling(
-        Gemm(gemm.batch, m, n, _round_up(gemm.k, tile.get("k", 1))),
-        1.0 if balanced or not sm_count else blocks / _round_up(blocks, sm_count),
+        Gemm(gemm.batch, m, n, round_up(gemm.k, tile.get("k", 1))),
+        1.0 if balanced or not sm_count else blocks / round_up(blocks, sm_count),
     )
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -12,7 +12,7 @@ import torch
 from torch._C._profiler import RecordScope
 
 _SAMPLES_PER_BUDGET = 500
-# Each scope makes ATen draw two random numbers for every node of a backward pass.
+# These two hold the operators and the labels. Observing the other scopes slows a training step.
 _SCOPES = tuple(scope in (RecordScope.FUNCTION.value, RecordScope.USER_SCOPE.value) for scope in range(10))
 _Observer = ctypes.CFUNCTYPE(None)
 

@@ -20,7 +20,7 @@ from torchflops.analysis.join.attribution import STARTS_GPU_WORK
 from torchflops.analysis.join.operators import counted_operators
 from torchflops.analysis.join.spans import Spans
 from torchflops.capture.machine import visible_gpus, with_machine
-from torchflops.columns import NONE, Array, Coded, Table, indices, lookup, mask_of, take
+from torchflops.columns import NONE, Array, Coded, Table, indices, lookup, take
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
 from torchflops.kineto.reader import read_kineto
@@ -181,12 +181,12 @@ def _tensor_devices(events: Table, host: Array, results: Any) -> dict[int, str]:
     """For counted operators that launched nothing: the CPU computed them, or they had no data to compute on."""
     counted = counted_operators(events)
     launches = indices(events.category.isin("runtime") & events.name.test(STARTS_GPU_WORK.search))
-    rows = counted.rows[~mask_of(counted.around(launches), len(events))[counted.rows]]
+    rows = counted.holding_none_of(launches)
     rows = rows[events.category[rows].isin("op")]
     if not len(rows):
         return {}
     wanted = set(events.external_id[rows].tolist())
-    elsewhere = set(events.external_id[host[~Spans(events, host).holding(rows)[host]]].tolist())
+    elsewhere = set(events.external_id[Spans(events, host).holding_none_of(rows)].tolist())
     devices, pending = {}, results.experimental_event_tree()
     while pending:
         node = pending.pop()

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Raw, field
 
 from torchflops.columns import NONE, Array, Coded, Table
-from torchflops.errors import TorchflopsError
+from torchflops.errors import ForeignFileError, TorchflopsError
 from torchflops.kineto.repair import repairs
 
 _NULL, _ZERO = Raw(b"null"), Raw(b"0")
@@ -94,7 +94,7 @@ def decode_batch(text: bytes | memoryview) -> Batch:
     try:
         document = _parse(text)
         if document.events is None:
-            raise TorchflopsError("not a trace: the JSON has no traceEvents")
+            raise ForeignFileError("not a trace: the JSON has no traceEvents")
         facts = {name: value for name, value in msgspec.structs.asdict(document).items() if value is not None}
         return Batch(_columns(facts.pop("events")), facts)
     except RecursionError:

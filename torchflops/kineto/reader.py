@@ -8,7 +8,7 @@ import numpy as np
 
 from torchflops import markers
 from torchflops.columns import NONE, Coded, Table, apply, indices
-from torchflops.errors import TorchflopsError
+from torchflops.errors import ForeignFileError, TorchflopsError
 from torchflops.kineto.batches import batches
 from torchflops.kineto.decode import Arguments, decode_batch
 from torchflops.parallel import map_buffers
@@ -59,7 +59,7 @@ def read_kineto(file: IO[bytes], workers: int = 1) -> Trace:
     except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise TorchflopsError(f"not a valid trace: {error}") from error
     if not events.category.isin(*_CATEGORIES.values(), "region").any():
-        raise TorchflopsError("not a PyTorch profiler trace: traceEvents has no operator, launch or kernel")
+        raise ForeignFileError("not a PyTorch profiler trace: traceEvents has no operator, launch or kernel")
     return Trace(events, metadata)
 
 
