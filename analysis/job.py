@@ -66,6 +66,7 @@ class _Run:
     files: dict[object, str] = field(default_factory=dict)
     summaries: list[Summary] = field(default_factory=list)
     began_ns: int = 0
+    command_id: str | None = None
 
 
 def summarize_job(
@@ -88,7 +89,9 @@ def summarize_job(
             continue
         process = result.processes[0]
         rank, world = process.metadata.rank, process.metadata.world_size
-        run = runs.setdefault((process.metadata.run_id if world else None, world), _Run())
+        if world == 1 and process.metadata.command_id:  # it may have relatives, with no ranks to tell them apart
+            rank = world = None
+        run = runs.setdefault((process.metadata.run_id, world), _Run(command_id=process.metadata.command_id))
         # Without a rank, a file is known by its content: a trace may lie beside its own Parquet.
         identity = (process.began_ns, process.busy_ns) if rank is None else rank
         if (earlier := run.files.setdefault(identity, name)) != name:
@@ -110,9 +113,24 @@ def summarize_job(
 
 def _chosen(runs: dict[tuple[str | None, int | None], _Run], notes: list[str]) -> Job:
     """A run with all its ranks, or else the fullest; of equals, the latest."""
-    key = max(runs, key=lambda key: (len(runs[key].files) / (key[1] or float("inf")), runs[key].began_ns))
+    with_ranks = {run.command_id for (_, world), run in runs.items() if world}
+
+    def fullness(key: tuple[str | None, int | None]) -> float:
+        run, world = runs[key], key[1]
+        return len(run.files) / world if world else bool(run.command_id and run.command_id not in with_ranks)
+
+    key = max(runs, key=lambda key: (fullness(key), runs[key].began_ns))
     run, world = runs.pop(key), key[1]
-    notes += [f"Left out, from another run: {name}" for other in runs.values() for name in other.files.values()]
+    for other in runs.values():
+        is_relative = run.command_id and other.command_id == run.command_id
+        why = "not one of the job's ranks" if is_relative else "from another run"
+        notes += [f"Left out, {why}: {name}" for name in other.files.values()]
+    summary = Summary.merged(run.summaries)
+    if not world and run.command_id and _lived_together(summary):
+        world = len(run.files)
+        for process in summary.processes:
+            process.metadata.world_size = world
+        return Job(summary, notes, None)
     gap = None
     if world and (missing := sorted(rank for rank in range(min(world, 2**20)) if rank not in run.files)):
         gap = f"only {len(run.files)} of {world} ranks are here"
@@ -126,7 +144,12 @@ def _chosen(runs: dict[tuple[str | None, int | None], _Run], notes: list[str]) -
             f"These {counted(len(run.files), 'file')} have no ranks, so they are summed as separate runs, "
             "numbered in order.",
         )
-    return Job(Summary.merged(run.summaries), notes, gap)
+    return Job(summary, notes, gap)
+
+
+def _lived_together(summary: Summary) -> bool:
+    starts, ends = zip(*(process.metadata.alive_s or (0, 0) for process in summary.processes), strict=True)
+    return max(starts) < min(ends)
 
 
 def number_ranges(numbers: Sequence[int]) -> str:

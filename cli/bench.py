@@ -8,7 +8,7 @@ import typer
 from torchflops.cli import terminal
 from torchflops.cli.reports import show_report
 from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption, TraceOutput
-from torchflops.errors import WrongResultError
+from torchflops.errors import WrongResultError, say
 
 
 def bench(
@@ -81,7 +81,7 @@ def bench(
     if this_place().rank == 0:
         terminal.warn(report.notes)
         show_report(report, form, "bench" if form in ("csv", "json") else None)
-    terminal.say(f"saved {report.inputs[0]}" + (f" and {ceilings}" if ceilings and not failure else ""))
+    say(f"saved {report.inputs[0]}" + (f" and {ceilings}" if ceilings and not failure else ""))
     if failure:
-        terminal.say(f"failed: {failure}")
+        say(f"failed: {failure}")
         raise typer.Exit(1)

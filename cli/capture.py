@@ -1,15 +1,9 @@
 """`record` and `count`."""
 
-import importlib.util
 import os
-import re
-import shlex
 import shutil
 import socket
-import sys
-from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -17,7 +11,8 @@ from torchflops.capture.window import DEFAULT_MAX_OPS, Window
 from torchflops.cli import terminal
 from torchflops.cli.reports import show_report
 from torchflops.cli.terminal import ForceOption, FormatOption, TraceOutput
-from torchflops.errors import TorchflopsError, counted
+from torchflops.errors import TorchflopsError, say
+from torchflops.files import checked_output
 
 DEFAULT_LAUNCHES = 200
 
@@ -25,7 +20,8 @@ DEFAULT_LAUNCHES = 200
 def record(
     context: typer.Context,
     program: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="Everything after the script is its own.")
+        list[str],
+        typer.Argument(metavar="PROGRAM [ARGS]...", help="A script or a command. Everything after it is its own."),
     ],
     output: TraceOutput = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
@@ -47,37 +43,18 @@ def record(
     force: ForceOption = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Say nothing but warnings.")] = False,
 ) -> None:
-    """Run a Python script or module, unchanged, and save its trace. Exits as the program does."""
-    from torchflops.capture.script import ScriptRecorder
-    from torchflops.launcher import this_place, trace_path
+    """Run a Python script, a module or a launcher, unchanged, and save a trace of each process that computes."""
+    from torchflops.capture.processes.command import become, command_for
+    from torchflops.capture.processes.plan import Plan
+    from torchflops.launcher import chosen_output, this_place, trace_path, traces_beside
 
     window, place = Window(None, skip, steps, delay, seconds, max_ops, steps_from), this_place()
-    _check_program(program[0], module)
-    path = trace_path(output, place, stem="torchflops", overwrite=force)
-
-    def announce(path: Path, trace: Any) -> None:
-        terminal.warn(trace.metadata.notes)
-        if not quiet:
-            terminal.say(
-                f"saved {counted(len(trace.events), 'event')}; next: torchflops analyze "
-                f"{shlex.quote(str(path if place.world_size == 1 else path.parent))}"
-            )
-
-    context.obj.append(
-        partial(ScriptRecorder(path, place, window, force, announce).run, program[0], program[1:], module)
-    )
-
-
-def _check_program(name: str, is_module: bool) -> None:
-    if is_module:
-        sys.path.insert(0, os.getcwd())
-        found = name.partition(".")[0] and importlib.util.find_spec(name.partition(".")[0])
-        del sys.path[0]
-        if not found:
-            raise TorchflopsError(f"no module named {name!r}")
-    elif not os.access(name, os.R_OK):
-        hint = "; leave out `python`" if re.fullmatch(r"python[\d.]*", name) else ""
-        raise TorchflopsError(f"cannot read the script {name}{hint}")
+    command, in_job = command_for(program, module, context.obj), place.world_size > 1
+    output = chosen_output(output, place, "torchflops")
+    trace_path(output, place, stem="", overwrite=force)
+    for earlier in () if in_job else traces_beside(output):
+        checked_output(earlier, overwrite=force)
+    become(command, Plan(output, window, force, quiet, os.getpid(), in_job, place.run_id))
 
 
 def count(
@@ -129,7 +106,7 @@ def count(
             trace := modelled.with_counters(modelled.recording_of(command), trace, only), path, overwrite=True
         )
     terminal.warn(trace.metadata.notes)
-    terminal.say(
+    say(
         f"saved {path}"
         + ("; --model would show modelled FLOPs beside these" if modelled.is_python(command) and not model else "")
     )

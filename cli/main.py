@@ -2,14 +2,13 @@
 
 import gc
 import os
+import re
 import sys
-from collections.abc import Callable
 
 import typer
 
 from torchflops.cli import bench, capture, reports, tools
-from torchflops.cli.terminal import say
-from torchflops.errors import TorchflopsError
+from torchflops.errors import TorchflopsError, say
 
 app = typer.Typer(
     help="The FLOP/s that PyTorch work really achieves, by precision and unit, against the hardware's peak.",
@@ -31,22 +30,15 @@ app.command()(tools.devices)
 
 
 def main() -> None:
-    # A recorded program runs outside typer, which would change how its exceptions and Ctrl-C end it.
-    deferred: list[Callable[[], None]] = []
-    gc.set_threshold(
-        100_000, *(thresholds := gc.get_threshold())[1:]
-    )  # importing spends a fifth of its time collecting
+    gc.set_threshold(100_000)  # importing spends a fifth of its time collecting
+    # DeepSpeed and torch.distributed.launch put this option first. It is meant for the recorded program.
+    injected = [each for each in sys.argv[1:2] if re.fullmatch(r"--local[-_]rank=\d+", each)]
     try:
-        app(prog_name="torchflops", obj=deferred)
+        app(sys.argv[1 + len(injected) :], prog_name="torchflops", obj=injected)
     except TorchflopsError as error:
         say(f"error: {error}")
         sys.exit(2)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except SystemExit:
-        if not deferred:
-            gc.freeze()  # or exiting collects everything first
-            raise
-    gc.set_threshold(*thresholds)
-    for program in deferred:
-        program()
+    finally:
+        gc.freeze()  # or exiting collects everything first

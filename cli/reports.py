@@ -10,7 +10,7 @@ import typer
 
 from torchflops.cli import terminal
 from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
-from torchflops.errors import TorchflopsError
+from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output, timestamped, write_text
 from torchflops.names import PLOTS, VIEWS, check_view
 
@@ -75,7 +75,7 @@ def analyze(
         terminal.emit([report.to_html()], output)
     elif chosen == "plot":
         report.plot(plot, output)
-        terminal.say(f"wrote {output}")
+        say(f"wrote {output}")
     else:
         show_report(report, chosen, by, output, top)
 
@@ -123,7 +123,7 @@ def convert(
         from torchflops.parquet import write_parquet
 
         write_parquet(read, path, overwrite=force)
-    terminal.say(f"wrote {path}")
+    say(f"wrote {path}")
 
 
 def compare(
@@ -162,7 +162,7 @@ def compare(
         output,
     )
     if max_slowdown is not None and result["slowdown_pct"] > max_slowdown:
-        terminal.say(
+        say(
             f"failed: busy time a {result['per']} grew by {result['slowdown_pct']:.1f}%, more than the "
             f"{max_slowdown:g}% allowed"
         )

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from torchflops.errors import TorchflopsError, printable
+from torchflops.errors import TorchflopsError, say
 from torchflops.files import write_text
 
 
@@ -45,10 +45,6 @@ _FORMAT_OF_SUFFIX = {
     ".svg": "plot",
 }
 _UNLIMITED_WIDTH = 200
-
-
-def say(message: str) -> None:
-    print(f"torchflops: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def warn(notes: Iterable[str]) -> None:

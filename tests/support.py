@@ -5,6 +5,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+import torch
+
+import torchflops
+
+PRODUCT = "torch.ones(4, 5) @ torch.ones(5, 6)"
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 COMMAND = [sys.executable, "-m", "torchflops"]
@@ -74,3 +79,12 @@ def run_python(*arguments):
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def product():
+    return torch.ones(4, 5) @ torch.ones(5, 6)
+
+
+def record_script(text, *options, **expectations):
+    done = run("record", "-o", "run.parquet", *options, script(text), **expectations)
+    return done, torchflops.analyze("run.parquet")

@@ -1,11 +1,7 @@
 """The FLOP/s that PyTorch work really achieves, by precision and unit, against the hardware's peak."""
 
 from importlib import import_module
-from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
-
-# Run from a checkout, this folder lacks analysis/ and cli/; the installed package has them.
-__path__ = extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from torchflops.analysis.formulas import register_formula

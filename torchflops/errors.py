@@ -1,6 +1,8 @@
 """What the package raises and warns with, and the wording of messages."""
 
+import os
 import re
+from contextlib import suppress
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -12,6 +14,10 @@ class TorchflopsError(Exception):
 
 class ForeignFileError(TorchflopsError):
     """Valid JSON that is no PyTorch trace, such as an earlier report."""
+
+
+class NameTakenError(TorchflopsError):
+    """Another program wrote an output first. Ours is saved under the name that the message gives."""
 
 
 class WrongResultError(Exception):
@@ -34,3 +40,9 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
 def printable(text: str) -> str:
     """Control characters from a trace must not reach a terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """Straight to the descriptor: a recorded program may have replaced `sys.stderr`, or be using it just now."""
+    with suppress(OSError):
+        os.write(2, f"torchflops: {printable(message)}\n".encode(errors="backslashreplace"))

@@ -10,16 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchflops.errors import TorchflopsError
+from torchflops.errors import NameTakenError, TorchflopsError
 
 StrPath = str | os.PathLike[str]
 
 
 def timestamped(stem: str) -> Path:
-    """A name in the working folder that nothing has yet."""
-    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-    path = Path(f"{name}.parquet")
-    return path.with_stem(f"{name}-{os.getpid()}") if path.exists() else path
+    """A name in the working folder that nothing else picks, even in the same second."""
+    return Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.parquet")
 
 
 def checked_output(path: StrPath, *, overwrite: bool, inputs: Iterable[StrPath] = ()) -> Path:
@@ -70,7 +68,7 @@ def _link_or_rename(temporary: Path, path: Path) -> bool:
         if not path.exists():
             return True
         spare = temporary.replace(path.with_stem(f"{path.stem}-{os.getpid()}"))
-        raise TorchflopsError(f"another program wrote {path} meanwhile; this trace is in {spare}") from None
+        raise NameTakenError(f"another program wrote {path} meanwhile; this trace is in {spare}") from None
     return False
 
 

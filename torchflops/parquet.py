@@ -74,6 +74,14 @@ def read_parquet(file: IO[bytes]) -> Trace:
     return Trace(events, metadata)
 
 
+def read_metadata(path: Path) -> Metadata:
+    try:
+        with path.open("rb") as file:
+            return _metadata(pq.read_metadata(file).metadata or {})
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise TorchflopsError(f"cannot read {path}: {error}") from error
+
+
 def _metadata(keys: dict[bytes, bytes]) -> Metadata:
     saved_by_pandas = msgspec.json.decode(keys.get(_PANDAS_KEY.encode(), b"{}"), type=dict)
     if not (fields := msgspec.json.decode(keys.get(_KEY.encode(), b"null")) or saved_by_pandas.get(_KEY)):

@@ -84,6 +84,10 @@ class Metadata(msgspec.Struct, kw_only=True):
     source: str
     events: int | None = None
     run_id: str | None = None
+    command_id: str | None = None
+    """Shared by all processes that one `record` reached."""
+    alive_s: tuple[float, float] | None = None
+    """From the process's start to the end of its recording, by its host's clock."""
     host: str | None = None
     rank: int | None = None
     world_size: int | None = None

@@ -1,9 +1,11 @@
+import signal
+import subprocess
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, flops_by, run, script, total_flops
+from support import COMMAND, ROOT, flops_by, run, script, total_flops
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -236,3 +238,47 @@ def test_a_stock_profile_is_analysed(exported_first):
     report = torchflops.analyze(profile)
     assert ran_as(report) == {("tensor_core", "bf16"): 2**28}
     assert report.summary["devices"][0]["name"] == torch.cuda.get_device_name()
+
+
+def test_a_model_built_on_the_cpu_leaves_cuda_to_a_forked_child_and_to_the_environment():
+    program = script("""
+        import multiprocessing, os, torch
+        torch.manual_seed(0)
+        model = torch.nn.Linear(256, 256, bias=False)
+        child = multiprocessing.get_context("fork").Process(target=lambda: model.cuda()(torch.ones(256, 256).cuda()))
+        child.start(), child.join()
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        print(child.exitcode, torch.cuda.is_available())
+    """)
+    assert run("record", "-o", "run.parquet", program).stdout == "0 False\n"
+    assert ran_as(torchflops.analyze("run.parquet")) == {("cuda_core", "fp32"): 2**25}
+
+
+def test_a_child_forked_from_a_gpu_recording_computes_on_the_cpu():
+    program = script("""
+        import multiprocessing, torch
+        x = torch.ones(256, 256, device="cuda")
+        x @ x
+        child = multiprocessing.get_context("fork").Process(target=lambda: torch.ones(4, 5) @ torch.ones(5, 6))
+        child.start(), child.join(60)
+        x @ x
+        print(child.exitcode), child.kill()
+    """)
+    assert run("record", "-o", "run/", program).stdout == "0\n"
+    assert sorted(torchflops.analyze("run").by("rank").flops) == [240, 2**26]
+
+
+def test_sigterm_ends_a_program_whose_gpu_is_stuck():
+    program = script("""
+        import torch
+        x = torch.ones(256, 256, device="cuda")
+        (x @ x).cpu()
+        torch.cuda._sleep(60 * 10**9)
+        print(flush=True)
+        torch.cuda.synchronize()
+    """)
+    with subprocess.Popen([*COMMAND, "record", "-o", "run.parquet", program], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(20) == -signal.SIGTERM
+    assert total_flops(torchflops.analyze("run.parquet")) == 2**25

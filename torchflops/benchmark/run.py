@@ -18,8 +18,9 @@ from torchflops.benchmark import gemm, plan, ranks
 from torchflops.benchmark.ceilings import ceiling_tasks, measured_hardware
 from torchflops.benchmark.plan import Choices
 from torchflops.benchmark.runner import Runner
-from torchflops.capture.machine import blas_name, with_machine
-from torchflops.capture.session import check_no_profiler, joined
+from torchflops.capture.machine import blas_name, process_facts
+from torchflops.capture.saving.assembly import described, joined
+from torchflops.capture.session import check_no_profiler
 from torchflops.errors import TorchflopsError, WrongResultError, counted
 from torchflops.files import StrPath, checked_output, write_text
 from torchflops.launcher import Place, this_place, trace_path
@@ -155,7 +156,7 @@ def _save(runner: Runner, devices: list[str], place: Place, output: Path, overwr
         for device in devices
     }
     metadata = replace(
-        with_machine(trace.metadata, "bench", place),
+        described(trace.metadata, "bench", place, process_facts()),
         bench_cases=runner.cases,
         largest_square={device: sizes for device, sizes in largest.items() if sizes},
         blas=blas_name() if "cpu" in devices else None,

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from statistics import median
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from msgspec.structs import replace
@@ -12,6 +12,10 @@ from torch._C._profiler import _RecordFunctionFast
 
 from torchflops import markers
 from torchflops.benchmark import gemm
+from torchflops.capture.observers import clocks
+from torchflops.capture.observers.observer import Observer
+from torchflops.capture.profiles import trace_of_results
+from torchflops.capture.saving.enrichment import with_samples
 from torchflops.capture.session import Session
 from torchflops.trace import BenchCase, Trace
 
@@ -123,6 +127,9 @@ class Runner:
         if case.mode == "sustained":
             keep_busy(SUSTAINED_S)
         session = Session(use_gpu=case.device != "cpu")
+        session.prepare()
+        samples: list[dict[str, Any]] = []
+        sampler = Observer(clocks.LOSS, []).attach(clocks.watch_clocks, samples)
         session.start()
         try:
             if case.mode == "sustained":
@@ -131,7 +138,10 @@ class Runner:
                 keep_busy(0)
             self._repeat(case, measured_call, burst, once=bool(repeats))
         finally:
-            self.traces.append(session.stop())
+            wait_for(case.device)
+            sampler.detach()
+            trace = trace_of_results(session.stop())
+            self.traces.append(Trace(with_samples(trace.events, samples[:]), trace.metadata))
 
     def _repeat(self, case: BenchCase, call: Callable[[], None], burst: int, once: bool) -> None:
         """Until another burst no longer moves the median, or the budget is spent. A sustained run uses all of it."""

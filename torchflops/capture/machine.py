@@ -1,17 +1,10 @@
-"""Facts about this process and its machine, for a trace's metadata."""
+"""What torch knows of this process and its machine, for a trace's metadata."""
 
 import platform
 import re
-import socket
-from importlib.metadata import version
+from typing import Any
 
 import torch
-from msgspec.structs import replace
-
-from torchflops.capture.sampler import used_gpus
-from torchflops.host import cpu_name
-from torchflops.launcher import Place
-from torchflops.trace import Gpu, Metadata
 
 
 def blas_name() -> str:
@@ -22,27 +15,27 @@ def blas_name() -> str:
     return f"{', '.join(names)} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def visible_gpus() -> list[Gpu]:
-    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
-    return [
-        Gpu(index, each.name, f"{each.major}.{each.minor}", each.multi_processor_count, each.total_memory)
-        for index, each in enumerate(properties)
-    ]
+def used_gpus() -> list[int]:
+    """Those that torch has allocated on. This asks nothing of CUDA until the program has."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [index for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_reserved(index)]
 
 
-def with_machine(metadata: Metadata, source: str, place: Place) -> Metadata:
+def gpus_with_a_context() -> list[int]:
+    """Those that any library works on. Touching another would make a context there, which takes memory."""
+    if not torch.cuda.is_available() or torch.cuda._is_in_bad_fork():
+        return []
+    has_context = vars(torch._C).get("_cuda_hasPrimaryContext")
+    return list(filter(has_context, range(torch.cuda.device_count()))) if has_context else used_gpus()
+
+
+def process_facts() -> dict[str, Any]:
+    """Fields of a trace's metadata."""
     gpus = used_gpus()
-    own = {"torchflops": version("torchflops"), "torch": str(torch.__version__), "python": platform.python_version()}
-    return replace(
-        metadata,
-        source=source,
-        run_id=place.run_id,
-        host=socket.gethostname(),
-        rank=place.rank,
-        world_size=place.world_size,
-        versions=own | metadata.versions,
-        cpu=cpu_name(),
-        cpu_threads=torch.get_num_threads(),
-        peak_allocated_bytes=max(map(torch.cuda.max_memory_allocated, gpus), default=None),
-        peak_reserved_bytes=max(map(torch.cuda.max_memory_reserved, gpus), default=None),
-    )
+    return {
+        "versions": {"torch": str(torch.__version__), "python": platform.python_version()},
+        "cpu_threads": torch.get_num_threads(),
+        "peak_allocated_bytes": max(map(torch.cuda.max_memory_allocated, gpus), default=None),
+        "peak_reserved_bytes": max(map(torch.cuda.max_memory_reserved, gpus), default=None),
+    }

@@ -1,7 +1,6 @@
 """A finished torch profile as our trace: its JSON export, plus what only the profile in memory knows."""
 
 import io
-import os
 import re
 import shutil
 import tempfile
@@ -11,26 +10,24 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
-import numpy as np
 import torch
-from torch._C._autograd import DeviceType
-from torch._C._profiler import _TensorMetadata
+from torch.autograd import DeviceType
 
-from torchflops.analysis.join.attribution import STARTS_GPU_WORK
-from torchflops.analysis.join.operators import counted_operators
-from torchflops.analysis.join.spans import Spans
-from torchflops.capture.machine import visible_gpus, with_machine
-from torchflops.columns import NONE, Array, Coded, Table, indices, lookup, take
+from torchflops.capture.machine import process_facts
+from torchflops.capture.saving.assembly import described
+from torchflops.capture.saving.details import details_of
+from torchflops.capture.saving.enrichment import with_details
+from torchflops.capture.saving.spool import export
+from torchflops.columns import Table
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
 from torchflops.kineto.reader import read_kineto
 from torchflops.launcher import this_place, trace_path
 from torchflops.parquet import write_parquet
-from torchflops.trace import Trace
+from torchflops.trace import Gpu, Trace
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]")
 _PYTHON_FRAME = re.compile(r"nn\.Module: |<built-in |.*\(\d+\): ")
-_HOST_SPANS = ("op", "label", "region", "module", "bench", "capture", "replay")
 
 
 def trace_of_results(results: Any) -> Trace:
@@ -65,11 +62,11 @@ def trace_of_profile(profile: Any) -> Trace:
         owner.kineto_results = results if isinstance(results, _Exported) else _Exported(results)
     except RuntimeError:
         trace = read_kineto(io.BytesIO(msgspec.json.encode(list(_as_chrome_events(results)))))
-        trace.metadata.gpus = visible_gpus() if owner.use_device else []
+        trace.metadata.gpus = _visible_gpus() if owner.use_device else []
     else:
         trace = read_kineto(owner.kineto_results.rewound())
     trace = _completed(trace, results)
-    return Trace(trace.events, with_machine(trace.metadata, "profile", this_place()))
+    return Trace(trace.events, described(trace.metadata, "profile", this_place(), process_facts()))
 
 
 def trace_handler(path: StrPath | None = None, *, overwrite: bool = False) -> Callable[[Any], None]:
@@ -88,10 +85,8 @@ def trace_handler(path: StrPath | None = None, *, overwrite: bool = False) -> Ca
 
 def _export(results: Any) -> IO[bytes]:
     with tempfile.TemporaryDirectory(prefix="torchflops-") as folder:
-        results.save(path := os.path.join(folder, "trace.json"))
-        if not os.path.exists(path):
-            raise TorchflopsError(f"torch could not export its trace to {tempfile.gettempdir()}; is that disk full?")
-        return open(path, "rb")  # the file lives on until it is closed
+        export(results, path := Path(folder, "trace.json"))
+        return path.open("rb")  # the file lives on until it is closed
 
 
 class _Exported:
@@ -152,59 +147,12 @@ def _as_chrome_events(results: Any) -> Iterator[dict[str, Any]]:
 
 
 def _completed(trace: Trace, results: Any) -> Trace:
-    """Adds torch's FLOP estimates, the labels as they were typed, and where the tensors were."""
-    events = trace.events
-    host = indices(events.category.isin(*_HOST_SPANS))
-
-    def rows_of(ids: list[int]) -> Array:
-        return take(host, lookup(events.external_id[host], np.array(ids, np.int64)))
-
-    recorded = results.events()
-    estimated = [event for event in recorded if event.flops()]
-    rows = rows_of([event.correlation_id() for event in estimated])
-    estimates = np.full(len(events), NONE)
-    estimates[rows[rows != NONE]] = np.array([event.flops() for event in estimated], np.uint64)[rows != NONE]
-
-    names = events.name
-    if (is_label := events.category.isin("label")).any():  # the export rewrites backslashes and other letters
-        labels = [event for event in recorded if event.is_user_annotation() and event.device_type() == DeviceType.CPU]
-        rows = rows_of([event.correlation_id() for event in labels])
-        plain = take(is_label, rows, False)
-        names = names.replace(rows[plain], Coded.of(event.name() for event in labels)[plain]).distinct()
-
-    devices = _tensor_devices(events, host, results)
-    placed = events.tensor_device.replace(rows_of(list(devices)), Coded.of(devices.values()))
-    return Trace(events.assign(profiler_flops=estimates, name=names, tensor_device=placed), trace.metadata)
+    return Trace(with_details(trace.events, details_of(results)), trace.metadata)
 
 
-def _tensor_devices(events: Table, host: Array, results: Any) -> dict[int, str]:
-    """For counted operators that launched nothing: the CPU computed them, or they had no data to compute on."""
-    counted = counted_operators(events)
-    launches = indices(events.category.isin("runtime") & events.name.test(STARTS_GPU_WORK.search))
-    rows = counted.holding_none_of(launches)
-    rows = rows[events.category[rows].isin("op")]
-    if not len(rows):
-        return {}
-    wanted = set(events.external_id[rows].tolist())
-    elsewhere = set(events.external_id[Spans(events, host).holding_none_of(rows)].tolist())
-    devices, pending = {}, results.experimental_event_tree()
-    while pending:
-        node = pending.pop()
-        if (number := node.correlation_id) in wanted and node.tag.name == "TorchOp":
-            if tensors := [each for each in node.extra_fields.inputs if isinstance(each, _TensorMetadata)]:
-                devices[number] = _device_of(tensors)
-        elif number not in elsewhere:
-            pending += node.children
-    return devices
-
-
-def _device_of(tensors: list[_TensorMetadata]) -> str:
-    """A fake tensor claims a real device, but has no storage."""
-    if any(
-        each.storage_data_ptr is None and each.layout == torch.strided and each.sizes and all(each.sizes)
-        for each in tensors
-    ):
-        return "meta"
-    if not all(all(each.sizes) for each in tensors[:2]):
-        return "empty"
-    return next((each.device.type for each in tensors if each.device.type != "cpu"), "cpu")
+def _visible_gpus() -> list[Gpu]:
+    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
+    return [
+        Gpu(index, each.name, f"{each.major}.{each.minor}", each.multi_processor_count, each.total_memory)
+        for index, each in enumerate(properties)
+    ]

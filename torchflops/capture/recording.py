@@ -1,37 +1,29 @@
-"""`record`: runs the profiler over a window of a program, and saves the trace whatever happens to the program."""
+"""`record`: a `with` block whose work, and whose child processes' work, is saved as traces."""
 
 import os
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import torch
-from msgspec.structs import replace
-
-from torchflops.analysis.join.attribution import attribute
-from torchflops.analysis.reasons import lost_kernels_note
-from torchflops.capture import children, compiled, threads, watchdog
-from torchflops.capture.dynamo import never_compiled
-from torchflops.capture.machine import with_machine
-from torchflops.capture.op_counter import OperatorCounter
-from torchflops.capture.patching import before
-from torchflops.capture.pending import start_pending_recording
-from torchflops.capture.session import OwnProfile, Session, check_no_profiler, joined
-from torchflops.capture.step_finder import StepFinder
-from torchflops.capture.window import DEFAULT_MAX_OPS, MANUAL, OPTIMIZER, Window
-from torchflops.columns import Table
-from torchflops.errors import TorchflopsError, TorchflopsWarning, counted
+from torchflops.capture import recorder
+from torchflops.capture.observers.observer import never_compiled
+from torchflops.capture.processes import agent, family
+from torchflops.capture.processes.plan import TOP, Plan, is_top
+from torchflops.capture.saving.assembly import assembled, consumed
+from torchflops.capture.saving.spool import Spool
+from torchflops.capture.session import check_no_profiler
+from torchflops.capture.window import DEFAULT_MAX_OPS, MANUAL, Window
+from torchflops.errors import TorchflopsError, TorchflopsWarning, say
 from torchflops.files import StrPath
-from torchflops.launcher import Place, this_place, trace_path
+from torchflops.launcher import chosen_output, rank_path, this_place, trace_path
 from torchflops.parquet import write_parquet
-from torchflops.trace import Trace
 
-_running: list["Recording"] = []
+_NOTICEABLE_CALLS = 20_000  # saving these takes half a second
 
 
 def record(
@@ -53,264 +45,118 @@ def record(
     and the block runs on; None lifts that budget. `steps_from` is `manual`, `optimizer` or `module`, where the
     first of those that the program has would be the wrong one.
     """
-    start_pending_recording()
-    window, place = Window(schedule, skip, steps, delay, seconds, max_ops, steps_from), this_place()
-    return Recording(trace_path(path, place, stem="torchflops", overwrite=overwrite), place, window, overwrite)
+    return Recording(path, Window(schedule, skip, steps, delay, seconds, max_ops, steps_from), overwrite)
 
 
 class Recording:
-    path: Path
-    """Where the trace is saved."""
+    def __init__(self, path: StrPath | None, window: Window, overwrite: bool) -> None:
+        self._block = _Block(path, window, overwrite)
+        self._recorder: recorder.Recorder | None = None
+        self._environment = ExitStack()
+        self._misplaced_window: list[str] = []
 
-    def __init__(
-        self,
-        path: Path,
-        place: Place,
-        window: Window,
-        overwrite: bool,
-        announce: Callable[[Path, Trace], None] | None = None,
-        began: float | None = None,
-        children_seen: Sequence[str] = (),
-    ) -> None:
-        self.path, self._place, self._window, self._overwrite = path, place, window, overwrite
-        self._announce, self._began, self._children = announce, began, list(children_seen)
-        self._undo, self._handlers = ExitStack(), ExitStack()
-        self._lock, self._busy, self._pid = threading.RLock(), False, os.getpid()
-        self._session: Session | None = None
-        self._periods: list[Trace] = []
-        self._opened_at: float | None = None
-        self._opened_by: str | None = None
-        self._entered = self._finished = self._ends_cycle = self._terminated = False
-        self._untold: list[str] = []
-        self._failure: Exception | None = None
+    @property
+    def path(self) -> Path:
+        """Where the trace is saved."""
+        return self._block.path
 
     def __enter__(self) -> Self:
-        if self._entered:
+        if self._recorder:
             raise TorchflopsError("a recording can be used once")
-        for outer in [each for each in _running if each._announce]:
-            outer._finish("The recording is partial: it stopped where the program called torchflops.record itself.")
+        agent.give_way("The recording is partial: it stopped where the program called torchflops.record itself.")
         check_no_profiler()
-        if _running:
+        if not all(each.finished for each in recorder.running):
             raise TorchflopsError("another recording is running, and torch allows one profiler at a time")
-        _running.append(self)
-        self._undo.callback(_running.remove, self)
-        self._entered, self._began = True, self._began or time.monotonic()
+        plan = self._block.plan = replace(self._block.plan, began_s=time.time())
+        for name, value in (plan.environment() | {TOP: str(os.getpid())}).items():
+            self._environment.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
+        self._recorder = recorder.Recorder(plan.window, plan.folder, self._block, plan.began_s)
         try:
-            with self._exclusive():
-                self._watch()
-                if not self._window.delay:
-                    self._follow(0)
-        except BaseException:
-            self._undo.close()
-            self._handlers.close()
+            self._recorder.take_census()
+            self._recorder.attach(at_once=True)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        assert self._recorder
         failed = kind and not (isinstance(error, SystemExit) and not error.code)
-        self._finish(
-            f"The program ended early with {kind.__name__}." if kind and failed else None, program_ended=not failed
-        )
-        self._handlers.close()
-        if self._terminated:
-            self._terminate()
-        for note in self._untold:
+        why_partial = f"The program ended early with {kind.__name__}." if kind and failed else None
+        with self._environment:
+            try:
+                self._recorder.finish(why_partial, program_ended=not failed)
+            finally:
+                self._recorder.close()
+        for note in self._block.notes + self._misplaced_window:
             warnings.warn(note, TorchflopsWarning, stacklevel=2)
-        if self._failure:
-            raise self._failure
+        if (failure := self._block.failure) and failed:
+            say(f"error: {failure}")  # the program's own exception is the one that it must see
+        elif failure:
+            raise failure
 
     @never_compiled
     def step(self) -> None:
         """Ends one step and begins the next, as `torch.profiler.profile.step` does."""
-        if self._entered and not self._finished:
-            self._steps.advance(MANUAL)
-        elif self._entered and self._window.follows_steps and self._steps.source != MANUAL:
-            self._untold = [
-                f'The window closed on {self._steps.source} steps before step() was called; pass steps_from="manual".'
+        if self._recorder and not self._recorder.finished:
+            self._recorder.mark_step()
+        elif self._recorder and self._recorder.window.follows_steps and self._recorder.steps.source != MANUAL:
+            source = self._recorder.steps.source
+            self._misplaced_window = [
+                f'The window closed on {source} steps before step() was called; pass steps_from="manual".'
             ]
 
-    def _watch(self) -> None:
-        undo, window = self._undo, self._window
-        self._visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-        self._counter = OperatorCounter(window.max_ops) if window.max_ops else None
-        self._steps = StepFinder(undo, window, self._on_step)
-        children.watch_children(undo, self._children)
-        self._python_threads = threads.watch_python_threads(undo)
-        compiled.watch_graphs(undo, self._steps, self._profile_capture, self._counter)
-        compiled.watch_triton(undo)
-        before(undo, torch.autograd.profiler.profile, "_prepare_trace", self._give_way)
-        watchdog.before_sudden_ends(undo, self._finish)
-        watchdog.on_sigterm(self._handlers, self._on_sigterm)
-        watchdog.start_watchdog(self._handlers, lambda: self._due() is not None, self._act_if_due)
 
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """The lock keeps other threads out, and the flag keeps this thread's signal handlers out."""
-        with self._lock:
-            was_busy, self._busy = self._busy, True
-            try:
-                yield
-            finally:
-                self._busy = was_busy
+class _Block:
+    """The recorder's client. It writes the trace in this process, and keeps its messages for the block's end."""
 
-    def _on_step(self, step: int) -> None:
-        if self._window.follows_steps and os.getpid() == self._pid:
-            with self._exclusive():
-                if self._opened_by not in (None, self._steps.source) and not self._finished:
-                    self._close(keep=False)  # it was opened by counting the wrong thing
-                if not self._finished:
-                    self._follow(step)
+    def __init__(self, path: StrPath | None, window: Window, overwrite: bool) -> None:
+        place, outer = this_place(), None if is_top() else Plan.of_this_process()
+        output = chosen_output(path, place, "torchflops")
+        # Until Lightning's processes have met, those on its later nodes do not know their ranks.
+        self._knows_place = place.world_size > 1 or "LOCAL_RANK" not in os.environ
+        self.path = trace_path(output, place, stem="", overwrite=overwrite or not self._knows_place)
+        self.plan = Plan(output, window, overwrite, True, os.getpid(), place.world_size > 1, place.run_id)
+        self._is_root = not outer
+        if outer:
+            self.plan = replace(self.plan, command_id=outer.command_id, in_job=outer.in_job, run_id=outer.run_id)
+        self.notes: list[str] = []
+        self.failure: TorchflopsError | None = None
 
-    def _follow(self, step: int) -> None:
-        action = self._window.action(step)
-        if self._ends_cycle or action == "NONE":
-            self._close()
-        self._ends_cycle = action == "RECORD_AND_SAVE"
-        if action == "DONE":
-            self._finish()
-        elif action != "NONE":
-            self._steps.timing = False
-            self._session = self._session or Session()
-            if action != "WARMUP" and not self._session.started:
-                self._open(self._session)
-                if step == 0 and not self._window.delay:
-                    self._steps.mark_start(every_source=True)
+    def is_wanted(self) -> bool:
+        return True
 
-    def _open(self, session: Session) -> None:
-        session.start()
-        self._opened_by = self._steps.source if self._window.skip else None
-        self._opened_at = self._opened_at or time.monotonic()
-        if self._counter:
-            self._counter.start()
+    def on_pause(self, calls: int) -> None:
+        if calls >= min(_NOTICEABLE_CALLS, self.plan.window.max_ops or _NOTICEABLE_CALLS):
+            say("saving the trace; the program waits meanwhile")
 
-    def _close(self, keep: bool = True) -> None:
-        session, self._session = self._session, None
-        if self._counter:
-            self._counter.stop()
-        if session:
-            started, trace = session.started, session.stop()
-            self._periods += [trace] * (started and keep)
+    def deliver(self, spool: Spool, why_partial: str | None) -> None:
+        try:
+            with consumed(spool.folder):
+                self._write(spool)
+        except TorchflopsError as error:
+            self.failure = error
+        except OSError as error:
+            self.failure = TorchflopsError(f"cannot write {self.path}: {error.strerror}")
 
-    def _profile_capture(self, until_captured: ExitStack) -> None:
-        """A graph that is captured outside the window may be replayed inside it."""
-        until_captured.enter_context(self._exclusive())
-        if self._finished or (self._session and self._session.started):
-            return
-        self._steps.timing = False
-        session, self._session = self._session or Session(), None
-        session.start()
+    def wait(self) -> None:
+        pass
 
-        @until_captured.callback
-        def keep() -> None:
-            trace = session.stop()
-            self._periods.append(Trace(compiled.only_the_capture(trace.events), trace.metadata))
+    def _write(self, spool: Spool) -> None:
+        plan, facts = self.plan, spool.facts
+        place = family.place_of(plan, facts, self._is_root)
+        if self._is_root and place.world_size == 1 and (others := family.relatives(plan)):
+            facts.gaps.append(family.note_of_relatives(others))
+        if not self._knows_place:
+            self.path = rank_path(plan.output, place)
+        trace = family.placed(assembled(spool.folder, facts), plan, facts, place, (plan.began_s, time.time()))
+        write_parquet(trace, self.path, overwrite=plan.overwrite)
+        self.notes = trace.metadata.notes
 
-    def _due(self) -> Callable[[], None] | None:
-        window, now = self._window, time.monotonic()
-        if self._terminated:
-            return self._terminate
-        if self._finished:
-            return None
-        if self._opened_at is None:
-            return (lambda: self._follow(0)) if window.delay and now >= (self._began or 0) + window.delay else None
-        if self._counter and self._counter.calls >= (window.max_ops or 0):
-            return lambda: self._finish(
-                f"The recording is partial: it stopped at its budget of about {window.max_ops:,} operator "
-                "calls, and the "
-                "program ran on. Choose a window with --skip and --steps or --delay and --seconds, or raise --max-ops."
-            )
-        return self._finish if window.seconds and now >= self._opened_at + window.seconds else None
 
-    def _act_if_due(self) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                if not self._busy and (action := self._due()):
-                    with self._exclusive():
-                        action()
-            finally:
-                self._lock.release()
-
-    def _on_sigterm(self) -> None:
-        """If the trace is being saved just now, the watchdog ends the program afterwards."""
-        self._terminated = True
-        if os.getpid() != self._pid:
-            watchdog.die_of_sigterm()
-        self._act_if_due()
-
-    def _terminate(self) -> None:
-        self._finish("The program was ended early by SIGTERM.")
-        watchdog.die_of_sigterm()
-
-    def _give_way(self, profile: object) -> None:
-        if not isinstance(profile, OwnProfile):
-            self._finish(
-                "The recording is partial: it stopped where the program started its own torch.profiler, since torch "
-                "allows one at a time. Remove that profiler, or pass it to torchflops.analyze."
-            )
-
-    def _finish(self, why_partial: str | None = None, program_ended: bool = False) -> None:
-        """Saves once. A failure to save is raised when the block ends, so that it does not end the program."""
-        if os.getpid() != self._pid:
-            return
-        with self._exclusive():
-            if self._finished:
-                return
-            self._finished = True
-            try:
-                with self._undo:
-                    self._close()
-                self._save(why_partial, program_ended)
-            except TorchflopsError as error:
-                self._failure = error
-
-    def _save(self, why_partial: str | None, program_ended: bool) -> None:
-        trace = joined(self._periods)
-        self._periods.clear()
-        events = self._steps.series.with_spans(trace.events, program_ended and self._steps.last_step_is_open)
-        events = threads.with_pool_threads_apart(events, self._python_threads)
-        recorded = set(events.name[events.category.isin("step")].map(int).values)
-        notes = [*filter(None, [why_partial]), *self._gaps(events, len(recorded))]
-        metadata = with_machine(trace.metadata, "record", self._place)
-        trace = Trace(
-            events, replace(metadata, complete=not notes, notes=notes, steps=self._steps.series.timings(recorded))
-        )
-        write_parquet(trace, self.path, overwrite=self._overwrite)
-        lost = (
-            len(attribute(trace).lost_launches) if trace.metadata.gpus else 0
-        )  # the analysis finds these by itself, so the file need not say so
-        trace.metadata.notes = notes + [lost_kernels_note(lost)] * bool(lost)
-        if self._announce:
-            self._announce(self.path, trace)
-        else:
-            self._untold = trace.metadata.notes
-
-    def _gaps(self, events: Table, steps_recorded: int) -> Iterator[str]:
-        window = self._window
-        if self._opened_at is None:
-            yield f"The trace is empty: the program ended before the window opened{self._why_never_opened()}"
-        elif not events.category.isin("op", "kernel", "region", "memcpy").any():
-            yield "The trace is empty: no PyTorch operator or GPU kernel ran in this process during the window."
-        elif window.steps and steps_recorded < window.steps:
-            yield (
-                f"Only {steps_recorded} of {window.steps} steps were recorded. Steps are found from the optimizer, or "
-                "from calls of the outermost module when there is none."
-            )
-        if self._children:
-            yield (
-                f"The program started child processes ({', '.join(self._children)}), and their work is not in "
-                "this trace. "
-                "Start each under `torchflops record` (with torchrun or mpirun), or call torchflops.record in it."
-            )
-        if torch.version.cuda and self._opened_at and os.environ.get("CUDA_VISIBLE_DEVICES") != self._visible_devices:
-            yield (
-                "CUDA_VISIBLE_DEVICES changed after the profiler had started CUDA, so it had no effect. Set it earlier."
-            )
-
-    def _why_never_opened(self) -> str:
-        if self._window.delay:
-            return ". Use a shorter --delay."
-        if steps := self._steps.series.number:
-            return f", after {counted(steps, 'step')}. Skip fewer."
-        if self._steps.source == OPTIMIZER:
-            return ": it has an optimizer that never stepped. Use --steps-from module."
-        return ": no step was found. Use --delay and --seconds, or call recording.step()."
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchflops import markers
-from torchflops.capture.pending import start_pending_recording
+from torchflops.capture.processes.startup import on_work
 from torchflops.errors import TorchflopsError
 from torchflops.names import check_precision, check_unit
 
@@ -28,7 +28,7 @@ def region(
         precision=precision and check_precision(precision),
         unit=unit and check_unit(unit),
     )
-    start_pending_recording()
+    on_work()
     if torch := sys.modules.get("torch"):
         with torch.profiler.record_function(label):
             yield

@@ -1,26 +1,19 @@
-"""One period of torch's profiler, over all threads, with shapes and FLOP estimates on."""
+"""One period of torch's profiler, over all threads, with shapes and FLOP estimates on. It needs no observer."""
 
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch._C._autograd import _toggle_collection_dynamic
-from torch._C._profiler import ProfilerActivity, _ExperimentalConfig
-from torch.autograd import profiler
+from torch.autograd import ProfilerActivity, profiler
 
-from torchflops.capture.profiles import trace_of_results
-from torchflops.capture.sampler import Sampler, used_gpus
-from torchflops.columns import Table
+from torchflops.capture.machine import gpus_with_a_context
 from torchflops.errors import TorchflopsError
-from torchflops.trace import Metadata, Trace, event_table
 
-
-class OwnProfile(profiler.profile):
-    """Tells our profiler from the program's."""
+_inherited: list["Session"] = []
 
 
 def check_no_profiler() -> None:
@@ -32,69 +25,75 @@ def check_no_profiler() -> None:
 
 
 def synchronize() -> None:
-    for index in used_gpus():
-        torch.cuda.synchronize(index)
+    with suppress(RuntimeError):  # the program broke the GPU's context and has seen its own error
+        for index in gpus_with_a_context():
+            torch.cuda.synchronize(index)
+
+
+def end_inherited_session() -> None:
+    """A forked child holds a copy of its parent's profile, which is in the way of any other."""
+    while _inherited:
+        _inherited.pop().stop()
 
 
 class Session:
-    """Creating one prepares the profiler, which is what a schedule's warm-up does."""
-
     def __init__(self, use_gpu: bool = True) -> None:
-        self._profile: Any
-        self._profile = OwnProfile(
+        self.started = False
+        self.profile: Any = profiler.profile(
             use_device="cuda" if use_gpu and torch.cuda.is_available() else None,
             use_kineto=True,
             record_shapes=True,
             with_flops=True,
-            experimental_config=_ExperimentalConfig(profile_all_threads=True),
+            experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True),
         )
-        self._sampler: Sampler | None = None
+
+    def prepare(self) -> None:
+        """What a schedule's warm-up does."""
+        end_inherited_session()
         # Kineto logs each start and stop at its highest level. It reads this once, when first prepared.
         quieten = "KINETO_LOG_LEVEL" not in os.environ
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         try:
             # Off the main thread it complains of a client for on-demand tracing, which is not in use.
-            with nullcontext() if threading.current_thread() is threading.main_thread() else _without_stderr():
-                self._profile._prepare_trace()
+            with nullcontext() if threading.get_ident() == threading.main_thread().ident else _without_stderr():
+                self.profile._prepare_trace()
         finally:
             if quieten:
                 del os.environ["KINETO_LOG_LEVEL"]
 
-    @property
-    def started(self) -> bool:
-        return self._sampler is not None
-
     def start(self) -> None:
-        synchronize()  # or kernels would run whose launches the trace lacks
-        self._profile._start_trace()
-        self._sampler = Sampler()
+        if torch.cuda.is_initialized():
+            synchronize()  # or kernels would run whose launches the trace lacks
+        self.profile._start_trace()
+        self.started = True
 
-    def stop(self) -> Trace:
-        if not self._sampler:
-            self.start()  # torch has no other way out of a prepared profiler
-        assert self._sampler
-        _stop_other_threads_recording()
-        try:
-            synchronize()
-            if self._profile.use_device:
-                torch.cuda.synchronize()  # also for work that torch did not allocate for
-        except RuntimeError:
-            pass  # the program broke the GPU's context and has seen its own error; what ran is still saved
-        samples = self._sampler.stop()
-        self._profile.use_device = None
-        self._profile.__exit__(None, None, None)
-        trace = trace_of_results(self._profile.kineto_results)
-        return Trace(Table.concat([trace.events, samples]), trace.metadata)
+    def stop(self) -> Any:
+        """The profiler's results. Synchronise first, or the last kernels are missing."""
+        if not self.started:
+            self.profile._start_trace()  # torch has no other way out of a prepared profiler
+        # torch frees its buffers without waiting for other threads, which may still be writing to them.
+        with suppress(AttributeError):
+            _collect_nothing(ProfilerActivity.CUDA, ProfilerActivity.XPU)  # with fewer named, it logs a warning
+            time.sleep(0.02)
+        self.profile.use_device = None
+        self.profile.__exit__(None, None, None)
+        results, self.profile.kineto_results = self.profile.kineto_results, None
+        return results
+
+    def disown(self) -> None:
+        """In a forked child. Stopping would first work through all of the parent's events."""
+        _inherited.append(self)
+        if self.started:
+            try:
+                with _without_stderr():
+                    _collect_nothing()
+                profiler._run_on_profiler_stop()
+            except AttributeError:
+                end_inherited_session()
 
 
-def _stop_other_threads_recording() -> None:
-    """torch frees its buffers without waiting for other threads, which may still be writing to them."""
-    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    if all(thread.name.startswith("torchflops") for thread in others):
-        return
-    with _without_stderr():  # it logs a warning about timelines, which does not apply when it is about to stop
-        _toggle_collection_dynamic(False, {ProfilerActivity.CPU})
-    time.sleep(0.02)
+def _collect_nothing(*devices: ProfilerActivity) -> None:
+    torch._C._autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU, *devices})
 
 
 @contextmanager
@@ -105,10 +104,3 @@ def _without_stderr() -> Iterator[None]:
             yield
         finally:
             os.dup2(stderr.fileno(), 2)
-
-
-def joined(traces: Sequence[Trace]) -> Trace:
-    if not traces:
-        return Trace(event_table(0), Metadata(source="record"))
-    metadata = max(traces, key=lambda trace: len(trace.metadata.gpus)).metadata
-    return Trace(Table.concat([trace.events for trace in traces]), metadata)

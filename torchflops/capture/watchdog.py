@@ -1,80 +1,102 @@
-"""Acts on a running program from outside it: at a time, at a budget, and when a scheduler ends it."""
+"""A hidden thread that acts on a running program: at a time, at a budget, and at a signal. It also does all saving."""
 
-import _thread
-import os
-import signal
+import ctypes
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
-from torchflops.capture.dynamo import never_compiled
-from torchflops.capture.patching import before
+from torchflops.capture.background import start_hidden
+from torchflops.capture.observers.observer import never_compiled
 
 _POLL_S = 0.01
 _PATIENCE_S = 0.2
-_NUDGE = signal.SIGURG  # ignored by default, and only ever simulated
+_pending: set[object] = set()  # Python holds no reference to a pending call's argument
 
 
-def start_watchdog(undo: ExitStack, is_due: Callable[[], bool], act: Callable[[], None]) -> None:
-    """Calls `act` while `is_due`: between two of the main thread's operators, or from here if that is waiting."""
-    stopping = threading.Event()
-    can_nudge = _handle(undo, _NUDGE, act)
+class Watchdog:
+    def __init__(self, is_due: Callable[[], bool], act: Callable[[], None]) -> None:
+        """Calls `act` while `is_due`: between two of the main thread's operators, or from here if that is waiting."""
+        self._is_due, self._act, self._nudge = is_due, act, _Nudge(act)
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: int | None = None
+        self._alive = self._watching = True
+        start_hidden(self._serve)
 
-    def watch() -> None:
+    def run(self, job: Callable[[], None]) -> None:
+        """Runs the job out of reach of Ctrl-C. What a signal handler raises meanwhile is raised afterwards."""
+        if not self._alive or threading.get_ident() == self._thread:
+            return job()
+        done, ended = threading.Lock(), False
+        raised: list[BaseException] = []
+
+        def run_and_tell() -> None:
+            nonlocal ended
+            try:
+                job()
+            except BaseException as error:
+                raised.append(error)
+            ended = True
+            done.release()
+
+        done.acquire()
+        self._jobs.put(run_and_tell)
+        while self._alive and not ended:
+            try:
+                done.acquire(timeout=1)
+            except BaseException as error:
+                raised.insert(0, error)
+        if not ended:
+            job()
+        if raised:
+            raise raised[0]
+        return None
+
+    def rest(self) -> None:
+        """From now on it only runs jobs, and so takes no time from the program."""
+        self._watching = False
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        try:
+            self._thread = threading.get_ident()
+            self._watch()
+        finally:
+            self._alive = False
+
+    def _watch(self) -> None:
         due_since = None
-        while not stopping.wait(_POLL_S):
-            due_since = (due_since or time.monotonic()) if is_due() else None
-            if due_since and can_nudge and time.monotonic() - due_since < _PATIENCE_S:
-                _thread.interrupt_main(_NUDGE)
-            elif due_since:
-                act()
-
-    undo.callback(stopping.set)
-    threading.Thread(target=watch, name="torchflops-watchdog", daemon=True).start()
-
-
-def on_sigterm(undo: ExitStack, action: Callable[[], None]) -> None:
-    """Unless the program has its own handler, and so ends in its own way."""
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        _handle(undo, signal.SIGTERM, action)
+        while True:
+            with suppress(Empty):
+                if not (job := self._jobs.get(timeout=_POLL_S if self._watching else None)):
+                    return
+                job()
+            due_since = (due_since or time.monotonic()) if self._is_due() else None
+            if due_since:
+                self._nudge.send()
+                if time.monotonic() - due_since > _PATIENCE_S:
+                    self._act()
 
 
-def before_sudden_ends(undo: ExitStack, save: Callable[[str | None], None]) -> None:
-    """These end a program without its exit handlers. `save` gets the reason if the end is an early one."""
+class _Nudge:
+    """Has the main thread act at its next bytecode, without the signal handler that this usually takes.
 
-    def on_signal(number: int) -> None:
-        if number in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL) and signal.getsignal(number) in (
-            signal.SIG_DFL,
-            None,
-        ):
-            save(f"The program was ended early by {signal.Signals(number).name}.")
+    Python's pending calls take a C function. Testing this object's truth is one that passes exceptions on.
+    """
 
-    before(undo, os, "_exit", lambda status: save("The program ended early with os._exit." if status else None))
-    for name in ("execv", "execve"):
-        before(undo, os, name, lambda *_: save("The program replaced itself with another, which was not recorded."))
-    before(undo, os, "kill", lambda pid, number: on_signal(number) if pid == os.getpid() else None)
-    before(undo, signal, "raise_signal", on_signal)
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
 
-
-def die_of_sigterm() -> None:
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.kill(os.getpid(), signal.SIGTERM)  # from another thread, this runs the handler, which comes back here
-
-
-def _handle(undo: ExitStack, number: int, action: Callable[[], None]) -> bool:
-    if threading.current_thread() is not threading.main_thread():
-        return False
+    def send(self) -> None:
+        if self not in _pending:
+            _pending.add(self)
+            ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self))
 
     @never_compiled
-    def handler(*_: object) -> None:
-        action()
-
-    def restore() -> None:
-        if signal.getsignal(number) is handler and threading.current_thread() is threading.main_thread():
-            signal.signal(number, previous)
-
-    previous = signal.signal(number, handler)
-    undo.callback(restore)
-    return True
+    def __bool__(self) -> bool:
+        _pending.discard(self)
+        self._act()
+        return False

@@ -1,16 +1,14 @@
 """Names each module by its path in its model. Nothing here keeps a module alive."""
 
-import gc
 from collections import Counter
-from contextlib import ExitStack, suppress
-from functools import wraps
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary, ref
+from typing import NamedTuple
+from weakref import ref
 
 from torch import jit, nn
 
 from torchflops import markers
-from torchflops.capture.dynamo import patch_unseen
+from torchflops.capture.observers.observer import raise_if_the_programs
+from torchflops.capture.steps.census import Census
 
 
 class Known(NamedTuple):
@@ -19,51 +17,24 @@ class Known(NamedTuple):
     has_weights: bool
 
 
-def instances(undo: ExitStack, *kinds: type) -> list[WeakValueDictionary[int, Any]]:
-    """For each class, its live objects: those that exist now, and those made until `undo` closes."""
-    existing = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-    return [_tracked(undo, kind, existing) for kind in kinds]
-
-
-def _tracked(undo: ExitStack, kind: Any, existing: list[Any]) -> WeakValueDictionary[int, Any]:
-    alive, initialise = (
-        WeakValueDictionary({id(each): each for each in existing if isinstance(each, kind)}),
-        kind.__init__,
-    )
-
-    @wraps(initialise)
-    def noted(new: Any, /, *args: Any, **kwargs: Any) -> None:
-        initialise(new, *args, **kwargs)
-        alive[id(new)] = new
-
-    patch_unseen(undo, kind, "__init__", noted)
-    return alive
-
-
 class ModuleNames:
-    def __init__(self, alive: WeakValueDictionary[int, nn.Module]) -> None:
+    def __init__(self, census: Census) -> None:
         self.known: dict[int, Known] = {}
-        self._alive = alive
+        self._census = census
         self._roots: dict[int, tuple[str, str]] = {}
         self._titles = Counter[str]()
 
     def learn(self, module: nn.Module) -> Known:
-        # Modules override nearly everything, and whatever one does, the program must go on.
-        with suppress(Exception):
-            self._name_all(self._root_of(module) if _has_weights(module) else module)
+        try:
+            self._name_all(self._census.root_of(module) if _has_weights(module) else module)
+        except Exception as error:  # modules override nearly everything
+            raise_if_the_programs(error)
         if not self._knows(module):
             self.known[id(module)] = Known(ref(module), markers.encode("module", type(module).__name__), False)
         return self.known[id(module)]
 
     def _knows(self, module: nn.Module) -> bool:
         return id(module) in self.known and self.known[id(module)].module() is module
-
-    def _root_of(self, module: nn.Module) -> nn.Module:
-        """A model is not always called itself, as with `generate` and `training_step`."""
-        parents = {id(child): each for each in list(self._alive.values()) for child in _children(each)}
-        while id(module) in parents:
-            module = parents.pop(id(module))
-        return module
 
     def _name_all(self, root: nn.Module) -> None:
         title, prefix = type(dict(root.named_children()).get("_orig_mod", root)).__name__, ""
@@ -79,11 +50,6 @@ class ModuleNames:
                 path = ".".join(part for part in path.split(".") if part != "_orig_mod")
                 marker = markers.encode("module", prefix + path if path else title)
                 self.known[id(each)] = Known(ref(each), marker, _has_weights(each))
-
-
-def _children(module: nn.Module) -> list[nn.Module]:
-    children = vars(module).get("_modules")
-    return list(children.values()) if isinstance(children, dict) else []
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -11,21 +11,22 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import COMMAND, ROOT, flops_by, refused, run, run_python, script, total_flops
+from support import (
+    COMMAND,
+    PRODUCT,
+    ROOT,
+    flops_by,
+    product,
+    record_script,
+    refused,
+    run,
+    run_python,
+    script,
+    total_flops,
+)
 from torch import nn
 
 import torchflops
-
-PRODUCT = "torch.ones(4, 5) @ torch.ones(5, 6)"
-
-
-def product():
-    return torch.ones(4, 5) @ torch.ones(5, 6)
-
-
-def record_script(text, *options, **expectations):
-    done = run("record", "-o", "run.parquet", *options, script(text), **expectations)
-    return done, torchflops.analyze("run.parquet")
 
 
 @pytest.mark.parametrize("program", [["app/main.py"], ["-m", "app.main"]])
@@ -89,7 +90,6 @@ def test_bad_requests_are_refused_before_the_program_runs():
     Path("old.parquet").touch()
     assert "already exists" in refused("record", "-o", "old.parquet", program)
     assert "cannot write" in refused("record", "-o", "absent/run.parquet", program)
-    assert "leave out `python`" in refused("record", "python", program)
     assert "no module" in refused("record", "-m", "absent")
     assert "one way" in refused("record", "--skip", 1, "--delay", 1, program)
     assert not Path("ran").exists()
@@ -144,30 +144,6 @@ def test_a_scripts_own_profiler_ends_the_recording_and_works():
         print(any(event.name == "aten::mm" for event in own.events()))
     """)
     assert done.stdout == "True\n" and total_flops(report) == 240 and "its own torch.profiler" in done.stderr
-
-
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_child_processes_are_reported(method):
-    done, report = record_script(f"""
-        import multiprocessing, torch
-        def work():
-            {PRODUCT}
-        if __name__ == "__main__":
-            child = multiprocessing.get_context("{method}").Process(target=work)
-            child.start()
-            child.join()
-            assert child.exitcode == 0
-    """)
-    assert "child processes" in done.stderr and "trace is empty" in done.stderr and not report.summary["complete"]
-
-
-def test_data_loader_workers_are_no_cause_for_a_warning():
-    _, report = record_script("""
-        import torch
-        for batch in torch.utils.data.DataLoader(torch.ones(8, 5), batch_size=4, num_workers=1):
-            batch @ torch.ones(5, 6)
-    """)
-    assert total_flops(report) == 480 and not report.notes
 
 
 def test_a_window_that_never_opens_is_reported():

@@ -3,13 +3,9 @@
 import time
 from typing import Any
 
-import numpy as np
 import torch
-from torch._C._profiler import _RecordFunctionFast
 
 from torchflops import markers
-from torchflops.columns import Table, indices
-from torchflops.trace import StepTiming, from_attributes
 
 _MAX_TIMED = 1000
 
@@ -26,45 +22,28 @@ class StepSeries:
 
     def end_step(self, fingerprint: int, timing: bool) -> int:
         """Returns the next step's number. Without a fingerprint, nothing says that two steps did the same work."""
-        if fingerprint:
+        if fingerprint and (timing or torch.autograd.profiler._is_profiler_enabled):
             self._fingerprints[self.number] = fingerprint
         self._mark("step_end")
         self.number += 1
         if timing:
             self._stamps[self.number] = _stamp()
             self._stamps.pop(self.number - _MAX_TIMED, None)
+            self._fingerprints.pop(self.number - _MAX_TIMED, None)
         return self.number
 
     def _mark(self, category: str) -> None:
         if torch.autograd.profiler._is_profiler_enabled:
-            with _RecordFunctionFast(self._labels[category].replace("{}", str(self.number))):
+            with torch._C._profiler._RecordFunctionFast(self._labels[category].replace("{}", str(self.number))):
                 pass
 
-    def timings(self, recorded: set[int]) -> list[StepTiming]:
+    def timings(self) -> list[tuple[int, str, int | None]]:
+        """Each step's number, its fingerprint, and its time if the profiler had not yet run."""
         stamps = self._stamps
         timed = {step: _elapsed_ns(stamps[step], stamps[step + 1]) for step in stamps if step + 1 in stamps}
-        wanted = [step for step in self._fingerprints if step in timed or step in recorded]
-        return [StepTiming(step, f"{self._fingerprints[step] % 2**32:08x}", timed.get(step)) for step in wanted]
-
-    def with_spans(self, events: Table, close_last: bool) -> Table:
-        """Turns the marks at each step's start and end into one event."""
-        is_mark = events.category.isin("step_start", "step_end")
-        own = events.attributes.test(lambda text: from_attributes(text).get("source") == self.source)
-        rows = indices(is_mark & own)
-        rows = rows[np.argsort(events.start_ns[rows])]
-        starts = {events.name.at(row): row for row in rows if events.category.at(row) == "step_start"}
-        ends = {events.name.at(row): events.start_ns[row] for row in rows if events.category.at(row) == "step_end"}
-        if close_last:
-            in_model = events.category.isin("module", "replay") | (events.forward_thread > 0)
-            in_model |= events.name.test(lambda name: name.startswith("Torch-Compiled Region"))
-            ends[str(self.number)] = (events.start_ns + events.duration_ns)[in_model].max(initial=0)
-        whole = [name for name in starts if name in ends]
-        steps = events[np.array([starts[name] for name in whole], np.int64)]
-        steps = steps.assign(
-            category=steps.category.map(lambda _: "step"),
-            duration_ns=(np.array([ends[name] for name in whole], np.int64) - steps.start_ns).clip(0),
-        )
-        return Table.concat([events[~is_mark], steps])
+        return [
+            (step, f"{fingerprint % 2**32:08x}", timed.get(step)) for step, fingerprint in self._fingerprints.items()
+        ]
 
 
 def _stamp() -> tuple[int, Any]:

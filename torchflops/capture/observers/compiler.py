@@ -1,0 +1,81 @@
+"""Follows calls of compiled functions, and keeps the other observers out of torch.compile's sight.
+
+Dynamo guards on every function that it traces through. So an observer never replaces such a function: it swaps the
+function's code, and torch's own code is back in place for the whole of each compiled call. What Dynamo traces and
+what its guards later check are then both exactly what they would be without us.
+"""
+
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from torchflops.capture.observers.observer import Observer
+
+_CALLBACK = "the observer's callback"
+"""In a template, a local variable that is set to this text holds the callback instead."""
+
+
+class _Swap(NamedTuple):
+    function: FunctionType
+    original: CodeType
+    ours: CodeType
+
+
+class EagerOnly:
+    def __init__(self) -> None:
+        self._swaps: list[_Swap] = []
+        self._compiled_calls: dict[int, int] = {}
+        """For each thread that is inside a compiled function, the frame that entered it."""
+        self._allowed = False
+
+    def swap(self, observer: Observer, function: Any, template: Any, callback: Callable[..., object]) -> None:
+        """Outside compiled calls, the function runs the template's code, with its own globals."""
+        code, original = template.__code__, function.__code__
+        constants = tuple(callback if each == _CALLBACK else each for each in code.co_consts)
+        swap = _Swap(function, original, code.replace(co_consts=constants, co_name=original.co_name))
+
+        @observer.undo.callback
+        def restore() -> None:
+            self._swaps = [each for each in self._swaps if each is not swap]
+            function.__code__ = original
+
+        self._swaps = [*self._swaps, swap]
+        self._settle()
+
+    def watch(self, observer: Observer, on_compiled_call: Callable[[int], None]) -> None:
+        """`on_compiled_call` gets a number for each compiled function that eager code calls, before it runs."""
+
+        def on_switch(compiler: object, frame: int) -> None:
+            thread = get_ident()
+            if self._compiled_calls.get(thread) == frame:
+                del self._compiled_calls[thread]
+                self._settle()
+            elif compiler is not None and thread not in self._compiled_calls:
+                on_compiled_call(id(compiler))
+                self._compiled_calls[thread] = frame
+                self._settle()
+
+        def watch_dynamo(dynamo: ModuleType) -> None:
+            # A compiled function's wrapper calls this as it begins and ends, both times with Dynamo switched off.
+            original, observe = dynamo.eval_frame._maybe_set_eval_frame, observer.guarded(on_switch)
+
+            def switch(compiler: object) -> object:
+                observe(compiler, id(sys._getframe(1)))
+                return original(compiler)
+
+            observer.patch(dynamo.eval_frame, "_maybe_set_eval_frame", switch)
+
+        observer.undo.callback(self._allow, False)
+        self._allow(True)
+        observer.when_imported("torch._dynamo", watch_dynamo)
+
+    def _allow(self, allowed: bool) -> None:
+        self._allowed = allowed
+        self._settle()
+
+    def _settle(self) -> None:
+        for function, original, ours in self._swaps:
+            # No call stands between the test and the store, so no other thread can come between them.
+            function.__code__ = ours if self._allowed and not self._compiled_calls else original

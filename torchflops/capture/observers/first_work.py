@@ -1,0 +1,59 @@
+"""Tells when a process begins to compute, at no cost until then.
+
+Starting the profiler starts CUDA, which fixes CUDA_VISIBLE_DEVICES and rules out the GPU for forked children. So on
+a machine with a GPU it must not start before the program needs it, and in a launcher or a data worker never.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from torchflops.capture.dense import is_dense
+from torchflops.capture.observers.observer import Observer, never_compiled
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_KEY = "BackendSelect"
+# Another thread may be inside one of our kernels when they are removed.
+_kept_alive: list[object] = []
+
+
+def could_start_cuda() -> bool:
+    return bool(torch.version.cuda or torch.version.hip) and any(map(os.path.exists, _GPU_DRIVERS))
+
+
+def watch_first_work(observer: Observer, on_work: Callable[[], None], on_cuda: Callable[[], None]) -> None:
+    """Either callback must detach this observer."""
+
+    @never_compiled
+    def first_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        on_work()
+        namespace, _, rest = name.partition("::")
+        packet, _, overload = rest.partition(".")
+        # The call that got here began before the profiler did, so it is made anew for the profiler to see.
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")(*args, **kwargs)
+
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+    @cache
+    def library(namespace: str) -> Any:
+        opened = torch.library.Library(namespace, "IMPL")
+        observer.undo.callback(opened._destroy)
+        return opened
+
+    for name in filter(is_dense, torch._C._dispatch_get_all_op_names()):
+        if not (has_kernel(name, _KEY) or has_kernel(name, "CompositeImplicitAutograd")):
+            library(name.partition("::")[0]).impl(name, partial(first_call, name), _KEY)
+            _kept_alive.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY))
+    observer.undo.callback(_let_other_threads_arrive)
+    torch.cuda._lazy_call(observer.guarded(on_cuda))
+
+
+def _let_other_threads_arrive() -> None:
+    """A call that began just before the profiler did is seen only if it still meets our kernel."""
+    if threading.active_count() > 1:
+        time.sleep(0.02)

@@ -1,0 +1,68 @@
+"""Marks each eager module call, and tells of each call that no module made.
+
+Global forward hooks would be simpler, but compiled code guards on them, so adding one recompiles it.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import profiler
+
+from torchflops.capture.observers.compiler import EagerOnly
+from torchflops.capture.observers.observer import Observer
+from torchflops.capture.steps.finder import StepFinder
+from torchflops.capture.steps.module_names import ModuleNames
+
+_UNMARKED = nullcontext()
+
+
+def _module_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `Module.__call__`, and so adds no frame to the program's stack."""
+    call = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
+    if torch.compiler.is_dynamo_compiling():  # torch.export traces without calling a compiled function
+        return call(*args, **kwargs)
+    observe: Any = "the observer's callback"
+    with observe(self, args, kwargs):
+        return call(*args, **kwargs)
+
+
+def watch_modules(observer: Observer, eager: EagerOnly, steps: StepFinder, on_work: Callable[[], None]) -> None:
+    if nn.Module.__call__.__code__.co_names != ("_compiled_call_impl", "_call_impl"):
+        raise NotImplementedError("Module.__call__ is not the function that this release knows")
+    new_mark, tensors_in = torch._C._profiler._RecordFunctionFast, torch.utils._pytree.tree_iter
+    names, nesting = ModuleNames(steps.census), steps.nesting
+    known = names.known
+
+    class Outermost:
+        def __init__(self, mark: AbstractContextManager[object]) -> None:
+            self._mark = mark
+
+        def __enter__(self) -> None:
+            self._mark.__enter__()
+            nesting.inside = True
+
+        def __exit__(self, *error: Any) -> None:
+            nesting.inside = False
+            self._mark.__exit__(*error)
+
+    def observe(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[object]:
+        try:
+            entry = known.get(id(module))
+            _, marker, has_weights = entry if entry and entry[0]() is module else names.learn(module)
+            if (outermost := not nesting.inside) and has_weights and steps.is_outermost():
+                on_work()
+                steps.on_model(module)
+                if steps.fingerprinting:
+                    steps.note(next((each for each in tensors_in((args, kwargs)) if isinstance(each, Tensor)), None))
+            elif steps.fingerprinting and args:
+                steps.note(args[0])
+            mark = new_mark(marker) if profiler._is_profiler_enabled and observer.active else _UNMARKED
+            return Outermost(mark) if outermost else mark
+        except Exception as error:
+            observer.step_aside(error)
+            return _UNMARKED
+
+    eager.swap(observer, nn.Module.__call__, _module_call, observe)

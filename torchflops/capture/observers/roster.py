@@ -1,0 +1,99 @@
+"""Every observer of a recording, with what the trace lacks without it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from torch.autograd import profiler
+
+from torchflops.capture.observers.budget import Budget
+from torchflops.capture.observers.compiler import EagerOnly
+from torchflops.capture.observers.exits import watch_exits
+from torchflops.capture.observers.first_work import watch_first_work
+from torchflops.capture.observers.graphs import watch_graphs
+from torchflops.capture.observers.modules import watch_modules
+from torchflops.capture.observers.observer import Observer
+from torchflops.capture.observers.optimizers import watch_optimizers
+from torchflops.capture.observers.ranks import watch_ranks
+from torchflops.capture.observers.signals import Signals
+from torchflops.capture.observers.threads import watch_threads
+from torchflops.capture.observers.triton import watch_triton
+from torchflops.capture.steps.finder import StepFinder
+
+
+class Observers:
+    def __init__(self, notes: list[str]) -> None:
+        self.budget = Budget()
+        self.rank_and_world: tuple[int, int] | None = None
+        self._signals, self._thread_ids = Signals(), set[int | None]()
+        self._all: list[Observer] = []
+
+        def observer(loss: str) -> Observer:
+            self._all.append(Observer(loss, notes))
+            return self._all[-1]
+
+        self.first_work = observer("Recording began with torch's import, not with the first work")
+        self.steps = observer("Steps were not marked")
+        self._compiler = observer("Modules and steps were not followed, since torch.compile might have noticed")
+        self._modules = observer("Module calls were not followed")
+        self._optimizers = observer("Optimizer steps were not followed")
+        self._graphs = observer("CUDA graphs were not followed")
+        self._triton = observer("Compiled Triton kernels lack their arguments")
+        self._threads = observer("Work that an operator hands to its pool threads may count twice")
+        self._ranks = observer("The rank was not read from torch.distributed")
+        self._counter = observer("The budget was judged by the process's memory, since operators were not counted")
+        self._rivals = observer("A profiler of the program's own would not have been noticed")
+        self._held_signals = observer("A signal would have ended the program without a trace")
+        self._exits = observer("os._exit or exec would have ended the program without a trace")
+
+    @property
+    def python_threads(self) -> list[int] | None:
+        return list(filter(None, self._thread_ids)) or None
+
+    def watch_program(
+        self,
+        steps: StepFinder,
+        on_work: Callable[[], None],
+        profile_capture: Callable[[ExitStack], None],
+        on_profiler: Callable[[object], None],
+    ) -> None:
+        def on_compiled_call(function: int) -> None:
+            on_work()
+            steps.on_compiled_call(function)
+
+        eager = EagerOnly()
+        self._compiler.attach(eager.watch, on_compiled_call)
+        self._modules.attach(watch_modules, eager, steps, on_work)
+        self._optimizers.attach(watch_optimizers, eager, steps.on_optimizer)
+        self._graphs.attach(watch_graphs, steps, self.budget, profile_capture)
+        self._triton.attach(watch_triton)
+        self._threads.attach(watch_threads, self._thread_ids)
+        self._ranks.attach(watch_ranks, lambda *place: setattr(self, "rank_and_world", place))
+        self._counter.attach(self.budget.watch)
+        self._rivals.attach(Observer.before, profiler.profile, "_prepare_trace", on_profiler)
+
+    def watch_first_work(self, on_work: Callable[[], None], on_cuda: Callable[[], None]) -> bool:
+        return self.first_work.attach(watch_first_work, on_work, on_cuda).active
+
+    def watch_endings(self, save: Callable[[str | None], None]) -> None:
+        self._held_signals.attach(self._signals.watch)
+        self._exits.attach(watch_exits, save)
+
+    def signal_received(self) -> int | None:
+        self._held_signals.guarded(self._signals.check)()
+        return self._signals.received
+
+    def announce_saving(self) -> None:
+        self._held_signals.guarded(self._signals.announce_saving)()
+
+    def detach_from_program(self) -> None:
+        for each in self._all:
+            if each not in (self._held_signals, self._exits):
+                each.detach()
+
+    def release_signals(self) -> None:
+        """One that has arrived is still reported, and any later one acts by itself."""
+        self._held_signals.detach()
+
+    def detach_all(self) -> None:
+        for each in self._all:
+            each.detach()

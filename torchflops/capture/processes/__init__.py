@@ -1,0 +1,1 @@
+"""How a recording reaches every Python process that a command starts."""

@@ -1,0 +1,282 @@
+"""Runs the profiler over a window of this process, with its observers, and spools the result whatever happens."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from torchflops.capture.machine import process_facts
+from torchflops.capture.observers import first_work, signals
+from torchflops.capture.observers.exits import ended_by
+from torchflops.capture.observers.observer import Observer
+from torchflops.capture.observers.roster import Observers
+from torchflops.capture.periods import Periods
+from torchflops.capture.saving.spool import Spool
+from torchflops.capture.session import end_inherited_session
+from torchflops.capture.steps.finder import StepFinder
+from torchflops.capture.watchdog import Watchdog
+from torchflops.capture.window import MANUAL, OPTIMIZER, Window
+from torchflops.errors import counted
+
+running: list["Recorder"] = []
+
+
+class Client(Protocol):
+    """Whom a recorder works for: a `with` block, or the command line."""
+
+    def is_wanted(self) -> bool:
+        """Asked when the process begins to compute."""
+
+    def on_pause(self, calls: int) -> None:
+        """The program is about to wait while this many operator calls are saved."""
+
+    def deliver(self, spool: Spool, why_partial: str | None) -> None:
+        """Turns the spool into a trace, or begins to. It never raises."""
+
+    def wait(self) -> None:
+        """Until the trace is on disk."""
+
+
+class Recorder:
+    def __init__(self, window: Window, beside: Path, client: Client, began_s: float) -> None:
+        """A delay counts from `began_s`."""
+        self.window, self.finished = window, False
+        self._client, self._began_s, self._spool = client, began_s, Spool(beside)
+        self._lock, self._busy = threading.RLock(), False
+        self.steps = StepFinder(window, self._on_step)
+        self._observers = Observers(self._spool.facts.notes)
+        self._periods = Periods(self._spool, self._observers)
+        self._watchdog: Watchdog | None = None
+        self._opened_at: float | None = None
+        self._opened_by: str | None = None
+        self._ends_cycle = self._abandoned = False
+        self._visible_devices: str | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._watchdog is not None
+
+    def take_census(self) -> None:
+        """Spares the first step a walk of the heap, if its model already exists."""
+        self._observers.steps.guarded(self.steps.census.refresh)()
+
+    def attach(self, at_once: bool) -> None:
+        """Recording begins at once, or else when the process begins to compute."""
+        running.append(self)
+        self._observers.watch_program(self.steps, self.on_work, self._profile_capture, self._give_way)
+        if at_once or not self._observers.watch_first_work(self.on_work, self._begin):
+            self._begin()
+
+    def on_work(self) -> None:
+        if not self._spool.facts.has_computed:
+            self._begin()
+            self._spool.facts.has_computed = True
+
+    def mark_step(self) -> None:
+        self._observers.steps.guarded(self.steps.advance)(MANUAL)
+
+    def finish(self, why_partial: str | None = None, *, program_ended: bool = False) -> None:
+        """Saves once. The program waits until the profile is in the spool."""
+        with self._exclusive():
+            if not self.finished:
+                self.finished = True
+                self._uninterrupted(partial(self._save, why_partial, program_ended))
+
+    def close(self) -> None:
+        """After `finish`: waits for the trace, and leaves nothing behind."""
+        try:
+            if not self._abandoned:
+                self._uninterrupted(self._client.wait)
+        finally:
+            self.abandon()
+            if number := self._observers.signal_received():
+                os.kill(os.getpid(), number)
+
+    def abandon(self) -> None:
+        self.finished = self._abandoned = True
+        self._observers.detach_all()
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog:
+            watchdog.close()
+        if self in running:
+            running.remove(self)
+
+    def disown(self) -> None:
+        """In a forked child, which has neither our threads nor any use for its parent's recording."""
+        self._lock, self._watchdog = threading.RLock(), None
+        self._periods.disown()
+        self.abandon()
+
+    def _begin(self) -> None:
+        with self._exclusive(), ExitStack() as afterwards:
+            afterwards.callback(self._observers.first_work.detach)  # until then, it holds other threads' work back
+            if self._watchdog or self.finished:
+                return
+            if not self._client.is_wanted():
+                self.abandon()
+                return
+            self._observers.watch_endings(self._before_sudden_end)
+            self._watchdog = Watchdog(lambda: self._due() is not None, self._act_if_due)
+            if time.time() >= self._began_s + self.window.delay:
+                self._follow(0)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """The lock keeps other threads out, and the flag keeps out the watchdog's nudge of this one."""
+        with self._lock:
+            was_busy, self._busy = self._busy, True
+            try:
+                yield
+            finally:
+                self._busy = was_busy
+
+    def _uninterrupted(self, job: Callable[[], None]) -> None:
+        self._watchdog.run(job) if self._watchdog else job()
+
+    def _on_step(self, step: int) -> None:
+        if self.window.follows_steps and self._watchdog:
+            with self._exclusive():
+                miscounted = self._opened_by not in (None, self.steps.source)
+                if miscounted and not self.finished and self.window.action(step) != "RECORD":
+                    self._uninterrupted(self._periods.discard)
+                    self._opened_at = self._opened_by = None
+                if not self.finished:
+                    self._follow(step)
+
+    def _follow(self, step: int) -> None:
+        action = self.window.action(step)
+        if action == "DONE":
+            self.finish()
+            return
+        if self._periods.is_open and (self._ends_cycle or action == "NONE"):
+            self._uninterrupted(self._periods.stop)
+        self._ends_cycle = action == "RECORD_AND_SAVE"
+        if action != "NONE":
+            self.steps.timing = False
+            self._periods.prepare()
+            if action != "WARMUP" and not self._periods.is_recording:
+                self._open(step)
+
+    def _open(self, step: int) -> None:
+        self._periods.start()
+        self._opened_by = self.steps.source if self.window.skip else None
+        if self._opened_at is None:
+            self._opened_at, self._visible_devices = time.time(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        if step == 0 and not self.window.delay:
+            self._observers.steps.guarded(self.steps.mark_start)(every_source=True)
+
+    def _profile_capture(self, until_captured: ExitStack) -> None:
+        """A graph that is captured outside the window may be replayed inside it. Nothing may stop in a capture."""
+        until_captured.enter_context(self._exclusive())
+        if not (self.finished or self._periods.is_recording):
+            self.steps.timing = False
+            self._periods.start()
+            until_captured.callback(self._uninterrupted, partial(self._periods.stop, only_a_capture=True))
+
+    def _due(self) -> Callable[[], None] | None:
+        window, now = self.window, time.time()
+        if self._observers.signal_received():
+            return self._die
+        if self.finished:
+            return None
+        if self._opened_at is None:
+            return partial(self._follow, 0) if window.delay and now >= self._began_s + window.delay else None
+        if window.max_ops and self._observers.budget.calls >= window.max_ops:
+            return partial(
+                self.finish,
+                f"The recording is partial: it stopped at its budget of about {window.max_ops:,} operator calls, and "
+                "the program ran on. Choose a window with --skip and --steps or --delay and --seconds, or raise "
+                "--max-ops.",
+            )
+        return self.finish if window.seconds and now >= self._opened_at + window.seconds else None
+
+    def _act_if_due(self) -> None:
+        # A program that has been killed must not run on, so its main thread waits here for whoever is saving.
+        is_dying = bool(self._observers.signal_received()) and threading.get_ident() == threading.main_thread().ident
+        if self._lock.acquire(blocking=is_dying):
+            try:
+                if not self._busy and (action := self._due()):
+                    with self._exclusive():
+                        action()
+            finally:
+                self._lock.release()
+
+    def _die(self) -> None:
+        try:
+            self._periods.gpu_may_be_stuck = True
+            self.finish(ended_by(self._observers.signal_received() or 0))
+        finally:
+            self.close()
+
+    def _before_sudden_end(self, why_partial: str | None) -> None:
+        self.finish(why_partial)
+        self._uninterrupted(self._client.wait)
+
+    def _give_way(self, profile: object) -> None:
+        if not self._periods.owns(profile):
+            end_inherited_session()
+            self.finish(
+                "The recording is partial: it stopped where the program started its own torch.profiler, since torch "
+                "allows one at a time. Remove that profiler, or pass it to torchflops.analyze."
+            )
+
+    def _save(self, why_partial: str | None, program_ended: bool) -> None:
+        self._observers.announce_saving()
+        if self._periods.is_recording and not program_ended:
+            self._client.on_pause(self._observers.budget.calls)
+        self._periods.stop()
+        self._observers.detach_from_program()
+        self._spool.facts.gaps += filter(None, [why_partial, self._why_empty(), self._late_environment()])
+        describe = Observer("The trace lacks its steps and the process's details", self._spool.facts.notes)
+        describe.guarded(self._describe)(program_ended)
+        self._client.deliver(self._spool, why_partial)
+        if not self._observers.signal_received():
+            self._observers.release_signals()
+        if self._watchdog and not self._observers.signal_received():
+            self._watchdog.rest()
+
+    def _describe(self, program_ended: bool) -> None:
+        facts, series = self._spool.facts, self.steps.series
+        facts.rank_and_world, facts.python_threads = self._observers.rank_and_world, self._observers.python_threads
+        facts.step_source, facts.steps_wanted = series.source, self.window.steps
+        facts.open_step = series.number if program_ended and self.steps.last_step_is_open else None
+        facts.step_timings, facts.process = series.timings(), process_facts()
+
+    def _why_empty(self) -> str | None:
+        never_opened = "The trace is empty: the program ended before the window opened"
+        if self._opened_at is not None:
+            return None
+        if not self.has_begun:
+            return "The trace is empty: this process called no module, ran no product and used no GPU."
+        if self.window.delay:
+            return f"{never_opened}. Use a shorter --delay."
+        if steps := self.steps.series.number:
+            return f"{never_opened}, after {counted(steps, 'step')}. Skip fewer."
+        if self.steps.source == OPTIMIZER:
+            return f"{never_opened}: it has an optimizer that never stepped. Use --steps-from module."
+        return f"{never_opened}: no step was found. Use --delay and --seconds, or call recording.step()."
+
+    def _late_environment(self) -> str | None:
+        changed = self._opened_at and os.environ.get("CUDA_VISIBLE_DEVICES") != self._visible_devices
+        if changed and first_work.could_start_cuda():
+            return (
+                "CUDA_VISIBLE_DEVICES changed after the profiler had started CUDA, so it had no effect. Set it earlier."
+            )
+        return None
+
+
+def _after_fork_in_child() -> None:
+    try:
+        for recorder in running[:]:
+            recorder.disown()
+    finally:
+        signals.unblock_after_fork()
+
+
+os.register_at_fork(
+    before=signals.block_for_fork, after_in_parent=signals.unblock_after_fork, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,126 @@
+"""A spool as a trace. What torch exported is never lost to a failure in what we add to it."""
+
+import shutil
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from torchflops.capture.dense import is_dense
+from torchflops.capture.saving import enrichment
+from torchflops.capture.saving.details import Details
+from torchflops.capture.saving.spool import FACTS, Facts, Period
+from torchflops.columns import Table
+from torchflops.errors import ForeignFileError, NameTakenError, TorchflopsError
+from torchflops.host import cpu_name
+from torchflops.kineto.reader import read_kineto
+from torchflops.launcher import Place
+from torchflops.trace import Metadata, StepTiming, Trace, event_table
+
+
+def read_facts(spool: Path) -> Facts:
+    return msgspec.json.decode((spool / FACTS).read_bytes(), type=Facts)
+
+
+@contextmanager
+def consumed(spool: Path) -> Iterator[None]:
+    """Removes the spool after the block, unless it is then the only copy of the recording."""
+    try:
+        yield
+    except NameTakenError:
+        shutil.rmtree(spool, ignore_errors=True)
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, TorchflopsError) else f"cannot write the trace: {error!r}"
+        if not any(spool.glob("*.json")):
+            shutil.rmtree(spool, ignore_errors=True)
+            raise TorchflopsError(cause) from error
+        kept = spool.rename(spool.with_name(spool.name.removeprefix(".")))
+        raise TorchflopsError(f"{cause}. torch's own export, which `analyze` reads, is kept in {kept}") from error
+    shutil.rmtree(spool, ignore_errors=True)
+
+
+def assembled(spool: Path, facts: Facts) -> Trace:
+    gaps, notes = list(facts.gaps), list(facts.notes)
+
+    def enriched(events: Table, loss: str, enrich: Callable[..., Table], *arguments: Any) -> Table:
+        try:
+            return enrich(events, *arguments)
+        except Exception as error:
+            notes.append(f"{loss} ({error!r}).")
+            return events
+
+    def read(period: Period) -> Iterator[Trace]:
+        try:
+            with (spool / f"{period.name}.json").open("rb") as export:
+                trace = read_kineto(export)
+        except ForeignFileError:
+            return  # nothing ran
+        except FileNotFoundError:
+            gaps.append(f"The recording is partial: part of it was removed from {spool.parent} while the program ran.")
+            return
+        events = trace.events
+        if (details := spool / f"{period.name}.details").exists():
+            events = enriched(events, "The trace lacks what only the profile in memory knew", _with_details, details)
+        events = enriched(events, "The clock samples were left out", enrichment.with_samples, period.samples)
+        yield Trace(enrichment.only_the_capture(events) if period.only_a_capture else events, trace.metadata)
+
+    trace = joined([trace for period in facts.periods for trace in read(period)])
+    events = enriched(
+        trace.events, "The trace has no steps", enrichment.with_step_spans, facts.step_source, facts.open_step
+    )
+    if facts.python_threads is not None:
+        loss = "Work that an operator hands to its pool threads may count twice"
+        events = enriched(events, loss, enrichment.with_pool_threads_apart, facts.python_threads)
+    recorded = set(events.name[events.category.isin("step")].map(int).values)
+    if any(not period.only_a_capture for period in facts.periods):
+        gaps += _shortfall(events, len(recorded), facts.steps_wanted)
+    steps = [StepTiming(*each) for each in facts.step_timings if each[0] in recorded or each[2] is not None]
+    metadata = replace(trace.metadata, complete=not gaps, notes=list(dict.fromkeys(gaps + notes)), steps=steps)
+    return Trace(events, metadata)
+
+
+def joined(traces: Sequence[Trace]) -> Trace:
+    if not traces:
+        return Trace(event_table(0), Metadata(source="record"))
+    metadata = max(traces, key=lambda trace: len(trace.metadata.gpus)).metadata
+    return Trace(Table.concat([trace.events for trace in traces]), metadata)
+
+
+def described(metadata: Metadata, source: str, place: Place, process: dict[str, Any]) -> Metadata:
+    """With the machine, the process and its place in the job."""
+    versions = {"torchflops": version("torchflops")} | process.get("versions", {}) | metadata.versions
+    return replace(
+        metadata,
+        source=source,
+        run_id=place.run_id,
+        host=socket.gethostname(),
+        rank=place.rank,
+        world_size=place.world_size,
+        cpu=cpu_name(),
+        **process | {"versions": versions},
+    )
+
+
+def has_computed(events: Table) -> bool:
+    """A launcher, or a parent that only builds the model, has not."""
+    return bool((events.category.isin("kernel", "region") | events.name.test(is_dense)).any())
+
+
+def _with_details(events: Table, path: Path) -> Table:
+    return enrichment.with_details(events, msgspec.json.decode(path.read_bytes(), type=Details))
+
+
+def _shortfall(events: Table, steps: int, steps_wanted: int | None) -> Iterator[str]:
+    if not events.category.isin("op", "kernel", "region", "memcpy").any():
+        yield "The trace is empty: no PyTorch operator or GPU kernel ran in this process during the window."
+    elif steps_wanted and steps < steps_wanted:
+        yield (
+            f"Only {steps} of {steps_wanted} steps were recorded. Steps are found from the optimizer, or from calls of "
+            "the outermost module when there is none."
+        )

@@ -1,0 +1,84 @@
+"""Improvements to a trace that is already whole. Each takes the events, and returns them."""
+
+from typing import Any
+
+import numpy as np
+
+from torchflops.analysis.join.spans import Spans
+from torchflops.capture.saving.details import Details
+from torchflops.columns import NONE, Array, Coded, Table, indices, lookup, take
+from torchflops.trace import events_from_records, from_attributes, to_attributes
+
+_HOST_SPANS = ("op", "label", "region", "module", "bench", "capture", "replay")
+
+
+def with_details(events: Table, details: Details) -> Table:
+    host = indices(events.category.isin(*_HOST_SPANS))
+
+    def found(pairs: list[tuple[int, Any]], *categories: str) -> tuple[Array, Coded[Any]]:
+        rows = take(host, lookup(events.external_id[host], np.array([number for number, _ in pairs], np.int64)))
+        kept = take(events.category.isin(*categories), rows, False)
+        return rows[kept], Coded.of(value for _, value in pairs)[kept]
+
+    rows, flops = found(details["flops"], "op")
+    estimates = np.full(len(events), NONE)
+    estimates[rows] = flops.array(np.uint64)
+    return events.assign(
+        profiler_flops=estimates,
+        name=events.name.replace(*found(details["labels"], "label")).distinct(),
+        tensor_device=events.tensor_device.replace(*found(details["devices"], "op")).distinct(),
+    )
+
+
+def with_samples(events: Table, samples: list[dict[str, Any]]) -> Table:
+    common = {"category": "sample", "name": "nvml", "duration_ns": 0}
+    records = [
+        common | {"start_ns": each["start_ns"], "device": each["device"], "attributes": to_attributes(each["reading"])}
+        for each in samples
+    ]
+    return Table.concat([events, events_from_records(records)])
+
+
+def only_the_capture(events: Table) -> Table:
+    """Of a profile taken for a capture's sake alone, what the capture needs: none of it ran."""
+    began = events.start_ns[events.name.test(lambda name: "StreamBeginCapture" in name)].min(initial=2**63 - 1)
+    ended = events.start_ns[events.name.test(lambda name: "StreamEndCapture" in name)].max(initial=0)
+    during = (
+        (events.start_ns >= began)
+        & (events.start_ns <= ended)
+        & events.category.isin("op", "runtime", "module", "region")
+    )
+    return events[during | events.category.isin("capture")]
+
+
+def with_step_spans(events: Table, source: str | None, open_step: int | None) -> Table:
+    """Turns one source's marks at each step's start and end into one event, and drops the other marks."""
+    is_mark = events.category.isin("step_start", "step_end")
+    rows = indices(is_mark & events.attributes.test(lambda text: from_attributes(text).get("source") == source))
+    rows = rows[np.argsort(events.start_ns[rows])]
+    starts = {events.name.at(row): row for row in rows if events.category.at(row) == "step_start"}
+    ends = {events.name.at(row): events.start_ns[row] for row in rows if events.category.at(row) == "step_end"}
+    if open_step is not None:
+        in_model = events.category.isin("module", "replay") | (events.forward_thread > 0)
+        in_model |= events.name.test(lambda name: name.startswith("Torch-Compiled Region"))
+        ends[str(open_step)] = (events.start_ns + events.duration_ns)[in_model].max(initial=0)
+    whole = [name for name in starts if name in ends]
+    steps = events[np.array([starts[name] for name in whole], np.int64)]
+    steps = steps.assign(
+        category=Coded.full(len(steps), "step"),
+        duration_ns=(np.array([ends[name] for name in whole], np.int64) - steps.start_ns).clip(0),
+    )
+    return Table.concat([events[~is_mark], steps])
+
+
+def with_pool_threads_apart(events: Table, python_threads: list[int]) -> Table:
+    """An operator's wall time already covers its pool threads, so what they dispatch must not count again."""
+    operators, own = events.category.isin("op"), np.isin(events.thread, python_threads)
+    if not (operators & ~own).any():
+        return events
+    autograd = np.unique(events.thread[operators & (events.forward_thread > 0)])
+    others = indices(operators & ~own & ~np.isin(events.thread, autograd))
+    computing = operators & own & events.name.test(lambda name: name.startswith("aten::"))
+    on_their_own = events.thread[others[Spans(events, computing, any_thread=True).around(others) == NONE]]
+    helping = others[~np.isin(events.thread[others], on_their_own)]
+    return events.assign(category=events.category.replace(helping, Coded.full(len(helping), "pool_op")))
