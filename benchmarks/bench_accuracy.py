@@ -9,7 +9,7 @@ import torch
 
 import torchflops
 from torchflops.benchmark import gemm, plan
-from torchflops.trace import BenchCase
+from torchflops.trace.metadata import BenchCase
 
 CALLS = 5
 

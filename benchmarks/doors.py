@@ -13,7 +13,7 @@ from pathlib import Path
 
 from timing import TORCHFLOPS, megabytes, seconds
 
-from torchflops.names import VIEWS
+from torchflops.analysis.reports.views.catalogue import VIEWS
 
 ROOT = Path(__file__).resolve().parent.parent
 RECORD_OTHER_KINDS = """

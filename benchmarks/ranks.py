@@ -6,8 +6,8 @@ from pathlib import Path
 
 from timing import TORCHFLOPS, megabytes, seconds
 
-from torchflops.parquet import write_parquet
-from torchflops.sources import read_trace
+from torchflops.readers.opening import read_trace
+from torchflops.trace.parquet import write_parquet
 
 trace = read_trace(sys.argv[1] if sys.argv[1:] else Path(__file__).resolve().parent.parent / "traces/gpt_train.json.gz")
 with tempfile.TemporaryDirectory() as folder:

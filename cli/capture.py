@@ -78,10 +78,10 @@ def count(
     form: FormatOption = None,
 ) -> None:
     """Count a CUDA program's FLOPs with the GPU's hardware counters. Exits as the program does."""
-    from torchflops.analysis.report import report_on
+    from torchflops.api import report_on
     from torchflops.counting import modelled, ncu
     from torchflops.launcher import this_place, trace_path
-    from torchflops.parquet import write_parquet
+    from torchflops.trace.parquet import write_parquet
 
     place, only = this_place(), ncu.Filter(kernel, skip, launches)
     path = trace_path(output, place, stem="count", overwrite=force)

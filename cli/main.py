@@ -21,7 +21,7 @@ app = typer.Typer(
 _PROGRAM_FOLLOWS = {"allow_interspersed_args": False}
 app.command()(bench.bench)
 app.command(context_settings=_PROGRAM_FOLLOWS)(capture.record)
-app.command()(reports.analyze)
+app.command(cls=reports.AnalyzeCommand)(reports.analyze)
 app.command()(reports.convert)
 app.command()(reports.compare)
 app.command(context_settings=_PROGRAM_FOLLOWS)(capture.count)

@@ -4,18 +4,19 @@ import os
 import re
 import runpy
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from torchflops.cli import terminal
 from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output, timestamped, write_text
-from torchflops.names import PLOTS, VIEWS, check_view
+from torchflops.names import PLOTS
 
 if TYPE_CHECKING:
-    from torchflops.analysis.report import Report
+    from torchflops.api import Report
 
 StepOption = Annotated[
     list[str] | None, typer.Option("--step", metavar="N[-M]", help="Only these steps; a list, or repeat it.")
@@ -34,12 +35,21 @@ _TABLE_ROWS = 40
 _LARGE_FILE_BYTES = 2**23
 
 
+class AnalyzeCommand(TyperCommand):
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        """Lists the views. Other commands' help does not wait for them to load."""
+        from torchflops.analysis.reports.views.catalogue import VIEWS
+
+        with formatter.section("Views, with a row for each"):
+            formatter.write_dl([(view.name, view.meaning) for view in VIEWS.values()])
+
+
 def analyze(
     traces: Annotated[
         list[str],
         typer.Argument(metavar="TRACE...", help="Parquet, Kineto's JSON, ncu's CSV, or a folder, glob or URL."),
     ],
-    by: Annotated[str | None, typer.Option(metavar="VIEW", help=f"One of: {', '.join(VIEWS)}.")] = None,
+    by: Annotated[str | None, typer.Option(metavar="VIEW", help="One of the views below.")] = None,
     step: StepOption = None,
     label: LabelOption = None,
     form: FormatOption = None,
@@ -60,8 +70,12 @@ def analyze(
     ] = None,
 ) -> None:
     """Report a trace's FLOP/s against the hardware's peak, and why it falls short."""
+    _without_blas_threads()
+    from torchflops.analysis.reports.views.catalogue import view_named
+
     chosen = terminal.chosen_format(form, output, ("table", "csv", "json", "html", "plot"))
-    by = by and check_view(by)
+    if by:
+        view_named(by)
     if by and chosen in ("html", "plot"):
         raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view, and --plot chooses a picture")
     if plot != "roofline" and chosen != "plot":
@@ -84,16 +98,16 @@ def show_report(
     report: "Report", form: str | None, view: str | None = None, output: Path | None = None, top: int = _TABLE_ROWS
 ) -> None:
     from torchflops.analysis.render.layout import report_blocks, view_blocks
+    from torchflops.analysis.reports.views.catalogue import view_named
 
+    results, chosen = report.results, view_named(view or "precision")
     if view:
-        terminal.show(form, lambda: view_blocks(report, view, top), lambda: report.table(view), None, output)
+        terminal.show(
+            form, lambda: view_blocks(results, chosen, top), lambda: chosen.build(results).table, None, output
+        )
     else:
         terminal.show(
-            form,
-            lambda: report_blocks(report.summary),
-            lambda: report.table("precision"),
-            lambda: report.summary,
-            output,
+            form, lambda: report_blocks(results), lambda: chosen.build(results).table, lambda: results.summary, output
         )
 
 
@@ -110,17 +124,18 @@ def convert(
     path = checked_output(output or timestamped("torchflops"), overwrite=force, inputs=[trace])
     _load_formulas(formulas)
 
-    from torchflops.sources import read_trace
+    from torchflops.readers.opening import read_trace
 
     with terminal.progress_bar("reading", _is_long) as progress:
         read = read_trace(trace, progress=progress)
     terminal.warn(read.metadata.notes)
     if path.name.lower().endswith((".json", ".json.gz")):
-        from torchflops.analysis.render.chrome import chrome_chunks
+        from torchflops.analysis.formulas.declared import registered_formulas
+        from torchflops.analysis.render.timeline import timeline_chunks
 
-        write_text(path, chrome_chunks(read), overwrite=force)
+        write_text(path, timeline_chunks(read, registered_formulas()), overwrite=force)
     else:
-        from torchflops.parquet import write_parquet
+        from torchflops.trace.parquet import write_parquet
 
         write_parquet(read, path, overwrite=force)
     say(f"wrote {path}")
@@ -139,6 +154,7 @@ def compare(
     formulas: FormulasOption = None,
 ) -> None:
     """Line two runs up by operator and shape."""
+    _without_blas_threads()
     chosen = terminal.chosen_format(form, output, ("table", "csv", "json"))
     if max_slowdown != max_slowdown:
         raise TorchflopsError("--max-slowdown must be a number")
@@ -148,20 +164,22 @@ def compare(
         output, overwrite=True, inputs=[name for report in reports for name in report.inputs]
     )
 
-    from torchflops.analysis import compare as comparing
-    from torchflops.analysis.views import from_records
+    from torchflops.analysis.render.compare_layout import comparison_blocks
+    from torchflops.analysis.reports import compare as comparing
+    from torchflops.columns import Table
 
+    runs = [report.results for report in reports]
     if max_slowdown is not None:
-        comparing.check_comparable(*reports)
-    result = comparing.compare(*reports)
+        comparing.check_comparable(*runs)
+    result = comparing.compare(*runs)
     terminal.show(
         chosen,
-        lambda: comparing.comparison_blocks(result),
-        lambda: from_records(result["operators"], ["op"]),
+        lambda: comparison_blocks(result),
+        lambda: Table.from_records(result["operators"], ["op"]),
         lambda: result,
         output,
     )
-    if max_slowdown is not None and result["slowdown_pct"] > max_slowdown:
+    if max_slowdown is not None and (result["slowdown_pct"] or 0) > max_slowdown:
         say(
             f"failed: busy time a {result['per']} grew by {result['slowdown_pct']:.1f}%, more than the "
             f"{max_slowdown:g}% allowed"
@@ -177,8 +195,7 @@ def _report(
     mfu_peak: str | None = None,
     scheduler: str | None = None,
 ) -> "Report":
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the analysis needs no BLAS, whose threads are slow to start
-    from torchflops.analysis.report import analyze
+    from torchflops.api import analyze
 
     with terminal.progress_bar("reading", _is_long) as progress:
         report = analyze(
@@ -192,6 +209,11 @@ def _report(
         )
     terminal.warn(report.notes)
     return report
+
+
+def _without_blas_threads() -> None:
+    """The analysis needs no BLAS, whose threads are slow to start. Call this before NumPy loads."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _is_long(total: int) -> bool:

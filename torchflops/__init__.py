@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchflops.analysis.formulas import register_formula
-    from torchflops.analysis.report import Report, analyze
+    from torchflops.analysis.formulas.declared import register_formula
+    from torchflops.api import Report, analyze
     from torchflops.benchmark.run import bench
     from torchflops.capture.profiles import trace_handler
     from torchflops.capture.recording import Recording, record
@@ -28,8 +28,8 @@ __all__ = [
 
 # Imported on first use: a recorded script must be able to set up its environment before NumPy or torch load.
 _HOMES = {
-    "analysis.formulas": ("register_formula",),
-    "analysis.report": ("Report", "analyze"),
+    "analysis.formulas.declared": ("register_formula",),
+    "api": ("Report", "analyze"),
     "benchmark.run": ("bench",),
     "capture.profiles": ("trace_handler",),
     "capture.recording": ("Recording", "record"),

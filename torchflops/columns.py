@@ -5,12 +5,13 @@ pandas would do, but importing it takes as long as analysing a large trace.
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,13 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 U = TypeVar("U")
 Array = NDArray[Any]
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Rows = Integers
+"""Positions in another table, with NONE for none."""
+WholeNumbers = NDArray[np.object_]
+"""Python integers, which never wrap."""
 
 NONE = -1
 """An absent integer or row."""
@@ -90,7 +98,7 @@ class Coded(Generic[T]):
     def test(self, predicate: Callable[[T], object]) -> Array:
         return self._has_code([code for code in self._held if predicate(self.values[code])])
 
-    def isin(self, *wanted: object) -> Array:
+    def isin(self, *wanted: T) -> Array:
         return self._has_code([code for code, value in enumerate(self.values) if value in wanted])
 
     def _has_code(self, codes: list[int]) -> Array:
@@ -115,36 +123,63 @@ Column = Coded[Any] | Array
 
 
 class Table:
-    """Named columns of equal length, read as attributes."""
+    """Named columns of equal length. A subclass declares its columns, so that a misspelt one is a type error.
+
+    A table may hold only some of its class's columns: they are added in stages, and dropped by `select`.
+    """
 
     def __init__(self, **columns: Column) -> None:
+        if (declared := self.declared()) and (unknown := columns.keys() - declared):
+            raise TypeError(f"{type(self).__name__} declares no column {min(unknown)}")
         vars(self).update(columns)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
+    @classmethod
+    @cache
+    def declared(cls) -> tuple[str, ...]:
+        return tuple(name for each in reversed(cls.__mro__) for name in inspect.get_annotations(each))
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def __getitem__(self, rows: Array | slice) -> Table:
-        return Table(**{name: column[rows] for name, column in self.columns.items()})
+    def __getitem__(self, rows: Array | slice) -> Self:
+        return type(self)(**{name: column[rows] for name, column in self.columns.items()})
 
     @property
     def columns(self) -> dict[str, Any]:
         return vars(self)
 
-    def assign(self, **columns: Column) -> Table:
-        return Table(**self.columns | columns)
+    def assign(self, **columns: Column) -> Self:
+        return type(self)(**self.columns | columns)
 
-    def select(self, *names: str) -> Table:
-        return Table(**{name: self.columns[name] for name in names})
+    def select(self, *names: str) -> Self:
+        return type(self)(**{name: self.columns[name] for name in names})
 
-    @staticmethod
-    def concat(tables: Sequence[Table]) -> Table:
+    @classmethod
+    def concat(cls, tables: Sequence[Self]) -> Self:
         def joined(parts: list[Any]) -> Column:
             return Coded.concat(parts) if isinstance(parts[0], Coded) else np.concatenate(parts)
 
-        return Table(**{name: joined([table.columns[name] for table in tables]) for name in tables[0].columns})
+        return cls(**{name: joined([table.columns[name] for table in tables]) for name in tables[0].columns})
+
+    @staticmethod
+    def from_records(records: Sequence[Mapping[str, Any]], names: Sequence[str] = ()) -> Table:
+        """`names` are the columns of an empty table."""
+        columns = dict.fromkeys(name for record in records for name in record) or names
+        return Table(
+            **{name: np.fromiter((each.get(name) for each in records), object, len(records)) for name in columns}
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        columns = self.columns
+        return [dict(zip(columns, row, strict=True)) for row in zip(*map(values_of, columns.values()), strict=True)]
+
+
+def values_of(column: Column) -> list[Any]:
+    """Python values, with None for a missing one."""
+    if isinstance(column, Coded) or column.dtype.kind != "f":
+        return list(column.tolist())
+    values: list[Any] = np.where(np.isnan(column), np.array(None), column).tolist()
+    return values
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,9 @@ class TorchflopsWarning(UserWarning):
     """A recording is shorter or emptier than its author may expect."""
 
 
-def counted(number: int, noun: str, plural: str | None = None) -> str:
+def plural(number: int, noun: str, several: str | None = None) -> str:
     """`1 kernel`, `2,048 kernels`."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    return f"{number:,} {noun if number == 1 else several or noun + 's'}"
 
 
 def printable(text: str) -> str:

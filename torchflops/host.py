@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pynvml
 
-from torchflops.trace import Gpu
+from torchflops.trace.metadata import Gpu
 
 
 def cpu_name() -> str:

@@ -1,14 +1,18 @@
-"""The fixed names that users type: precisions, units, views and plots."""
+"""The fixed names that users type, and the checks of what they type."""
+
+import operator
+from typing import Literal, get_args
 
 from torchflops.errors import TorchflopsError
 
-PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8")
-UNITS = ("tensor_core", "cuda_core", "cpu")
+KnownPrecision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8"]
+KnownUnit = Literal["tensor_core", "cuda_core", "cpu"]
+Precision = Literal[KnownPrecision, "unknown"]
+Unit = Literal[KnownUnit, "unknown"]
+
+PRECISIONS: tuple[KnownPrecision, ...] = get_args(KnownPrecision)
+UNITS: tuple[KnownUnit, ...] = get_args(KnownUnit)
 UNIT_TITLES = {"tensor_core": "tensor core", "cuda_core": "CUDA core", "cpu": "CPU", "unknown": "unknown"}
-VIEWS = (
-    *("precision", "op", "shape", "kernel", "launch", "label", "module", "step", "rank"),
-    *("category", "phase", "gap", "counters", "bench"),
-)
 PLOTS = ("roofline", "sizes", "units", "threads", "time")
 
 _ALIASES = {
@@ -21,20 +25,21 @@ _ALIASES = {
 }
 
 
-def check_precision(name: str) -> str:
+def check_precision(name: str) -> KnownPrecision:
     plain = str(name).strip().lower().removeprefix("torch.")
     if (precision := _ALIASES.get(plain, plain)) not in PRECISIONS:
         raise TorchflopsError(f"unknown precision {name!r}; choose from {', '.join(PRECISIONS)}")
     return precision
 
 
-def check_view(name: str) -> str:
-    if name not in VIEWS:
-        raise TorchflopsError(f"unknown view {name!r}; choose from {', '.join(VIEWS)}")
-    return name
-
-
-def check_unit(name: str) -> str:
+def check_unit(name: str) -> KnownUnit:
     if (unit := "_".join(name.lower().replace("-", " ").split()).removesuffix("s")) not in UNITS:
         raise TorchflopsError(f"unknown unit {name!r}; choose from {', '.join(UNITS)}")
     return unit
+
+
+def declared_count(value: float) -> int:
+    """A user's number of FLOPs or bytes. Raises TypeError, ValueError or OverflowError if it is none."""
+    if (count := round(value) if isinstance(value, float) else operator.index(value)) < 0:
+        raise ValueError(f"it returned {count}")
+    return count

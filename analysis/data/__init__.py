@@ -1,1 +1,5 @@
-"""Peaks, kernel-name rules and the HTML template."""
+"""Peaks, kernel-name rules and templates."""
+
+from pathlib import Path
+
+DATA = Path(__file__).parent

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
+from torchflops.names import Precision
+
 # Kineto's C++ name: torch's name, bytes an element, and the format that its multiplies use.
-_DTYPES = {
+_DTYPES: dict[str, tuple[str, int, Precision]] = {
     "double": ("float64", 8, "fp64"),
     "float": ("float32", 4, "fp32"),
     "c10::Half": ("float16", 2, "fp16"),
@@ -26,7 +28,7 @@ _DTYPES = {
     **dict.fromkeys(("long", "long int", "long long", "__int64"), ("int64", 8, "unknown")),
 }
 _SIZES = {name: size for name, size, _ in _DTYPES.values()}
-PRECISION_OF_DTYPE: dict[str | None, str] = {name: precision for name, _, precision in _DTYPES.values()}
+PRECISION_OF_DTYPE: dict[str | None, Precision] = {name: precision for name, _, precision in _DTYPES.values()}
 _NOT_TENSORS = {"Scalar", "ScalarList", "GenericList", "Int", "Bool", "Double"}
 
 

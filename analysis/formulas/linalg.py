@@ -4,7 +4,7 @@ from fractions import Fraction
 from math import log2, prod
 from typing import Any
 
-from torchflops.analysis import reasons
+from torchflops.analysis.formulas import reasons
 from torchflops.analysis.formulas.arguments import Tensor
 from torchflops.analysis.formulas.registry import formula
 from torchflops.analysis.formulas.work import Work, unknown

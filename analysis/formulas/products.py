@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from torchflops.analysis import reasons
+from torchflops.analysis.formulas import reasons
 from torchflops.analysis.formulas.arguments import NOT_RECORDED, Tensor
 from torchflops.analysis.formulas.registry import Function, formula
 from torchflops.analysis.formulas.work import Gemm, Work, unknown

@@ -1,16 +1,16 @@
 """Formulas looked up by operator name."""
 
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
-from torchflops.analysis import reasons
-from torchflops.analysis.formulas.arguments import PRECISION_OF_DTYPE, NotRecordedError, parse_arguments, tensors_in
+from torchflops.analysis.formulas import reasons
+from torchflops.analysis.formulas.arguments import NotRecordedError, parse_arguments, tensors_in
 from torchflops.analysis.formulas.traffic import memory_traffic
-from torchflops.analysis.formulas.work import Work, shape_text, unknown
-from torchflops.errors import TorchflopsError
-from torchflops.names import check_precision, check_unit
-from torchflops.trace import from_attributes
+from torchflops.analysis.formulas.work import Category, Work, shape_text, unknown
+from torchflops.names import Precision, Unit
+from torchflops.trace.events import from_attributes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,15 +23,13 @@ class Call(NamedTuple):
 
 class Formula(NamedTuple):
     work: Callable[[Call], Work]
-    category: str
+    category: Category
     yields_to_inner: bool = False
     """A product gives way to the products inside it; other operators own whatever runs inside them."""
 
 
 _BY_NAME: dict[str, Formula] = {}
 _BY_PREFIX: dict[str, Formula] = {}
-DECLARED: dict[str, Formula] = {}
-"""The user's own formulas. They come before ours."""
 
 
 def add(formula: Formula, *names: str) -> None:
@@ -43,7 +41,7 @@ def add(formula: Formula, *names: str) -> None:
             _BY_NAME[name if "::" in name else f"aten::{name}"] = formula
 
 
-def formula(category: str, *names: str, yields_to_inner: bool = False) -> Callable[[Function], Function]:
+def formula(category: Category, *names: str, yields_to_inner: bool = False) -> Callable[[Function], Function]:
     """Registers a function that takes the operator's own arguments, in order."""
 
     def register(function: Function) -> Function:
@@ -53,55 +51,20 @@ def formula(category: str, *names: str, yields_to_inner: bool = False) -> Callab
     return register
 
 
-def formula_for(name: str) -> Formula | None:
-    exact = DECLARED.get(name) or _BY_NAME.get(name)
-    return exact or next((each for start, each in _BY_PREFIX.items() if name.startswith(start)), None)
+@dataclass(frozen=True)
+class Formulas:
+    """The formulas that one analysis uses."""
 
+    declared: Mapping[str, Formula]
+    """The user's own. They come before ours."""
 
-@overload
-def register_formula(
-    op: object, *, precision: str | None = None, unit: str | None = None
-) -> Callable[[Function], Function]: ...
-@overload
-def register_formula(
-    op: object, function: Function, *, precision: str | None = None, unit: str | None = None
-) -> Function: ...
-def register_formula(
-    op: object, function: Callable[..., Any] | None = None, *, precision: str | None = None, unit: str | None = None
-) -> Any:
-    """Gives an operator a FLOP count; also a decorator.
-
-    `op` is a name such as `"mylib::matmul"`, or the operator itself. The function takes the operator's arguments
-    in order, with each tensor as an object that has `shape`, `dtype` and `numel`, and returns the FLOPs.
-    """
-    # A torch.ops overload, a torch.ops packet, and a torch.library.custom_op each keep the name elsewhere.
-    packet = getattr(op, "overloadpacket", op)
-    name = getattr(packet, "_qualified_op_name", None) or getattr(op, "_qualname", op)
-    if not isinstance(name, str):
-        raise TorchflopsError(f"register_formula needs an operator or its name, such as 'mylib::matmul', not {op!r}")
-    precision, unit = precision and check_precision(precision), unit and check_unit(unit)
-
-    def register(function: Function) -> Function:
-        def count(call: Call) -> Work:
-            try:
-                flops = function(*call.arguments)
-                flops = round(flops) if isinstance(flops, float) else operator.index(flops)
-                if flops < 0:
-                    raise ValueError(f"it returned {flops}")
-            except NotRecordedError:
-                raise
-            except Exception as error:
-                raise TorchflopsError(f"the formula for {name} failed on {call.arguments}: {error!r}") from error
-            dtype = next((tensor.dtype for tensor in tensors_in(call.arguments)), None)
-            return Work(flops, "declared", precision=precision or PRECISION_OF_DTYPE.get(dtype), unit=unit)
-
-        DECLARED[name] = Formula(count, "other")
-        return function
-
-    return register(function) if function else register
+    def get(self, name: str) -> Formula | None:
+        exact = self.declared.get(name) or _BY_NAME.get(name)
+        return exact or next((each for start, each in _BY_PREFIX.items() if name.startswith(start)), None)
 
 
 def work_of(
+    formulas: Formulas,
     category: str,
     name: str,
     dims: str | None,
@@ -111,7 +74,7 @@ def work_of(
     attributes: str | None,
 ) -> Work:
     """The work of one event. An operator without a formula has 0 FLOPs and no category."""
-    known = formula_for(name)
+    known = formulas.get(name)
     try:
         if category == "region":
             return _declared(**from_attributes(attributes))
@@ -137,6 +100,8 @@ def work_of(
     return Work()
 
 
-def _declared(flops: int = 0, bytes: int | None = None, precision: str | None = None, unit: str | None = None) -> Work:
+def _declared(
+    flops: int = 0, bytes: int | None = None, precision: Precision | None = None, unit: Unit | None = None
+) -> Work:
     size = None if bytes is None else operator.index(bytes)
     return Work(operator.index(flops), "declared", category="other", bytes=size, precision=precision, unit=unit)

@@ -1,9 +1,15 @@
 """What a formula says of one operator call."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-BASES = ("exact", "counted", "conventional", "declared", "upper_bound", "unknown")
+from torchflops.names import Precision, Unit
+
+Basis = Literal["exact", "counted", "conventional", "declared", "upper_bound", "unknown"]
+BASES: tuple[Basis, ...] = get_args(Basis)
 """From the most to the least trusted. A sum keeps the last that it holds."""
+Category = Literal[
+    "matmul", "convolution", "attention", "elementwise", "reduction and norm", "copies", "collectives", "other"
+]
 
 
 class Gemm(NamedTuple):
@@ -22,10 +28,10 @@ class Gemm(NamedTuple):
 
 class Work(NamedTuple):
     flops: int = 0
-    basis: str = "exact"
+    basis: Basis = "exact"
     reason: str | None = None
     """Why the basis is `unknown`: a key of `reasons.REMEDIES`."""
-    category: str | None = None
+    category: Category | None = None
     epilogue_flops: int = 0
     recomputed_flops: int = 0
     bytes: int | None = None
@@ -36,8 +42,8 @@ class Work(NamedTuple):
     """`n` or `t` for each operand of a product, as it lies in memory."""
     two_gradients: bool = False
     """Half of `flops` is a convolution's input gradient and half its weight gradient."""
-    precision: str | None = None
-    unit: str | None = None
+    precision: Precision | None = None
+    unit: Unit | None = None
     """With `precision`: known from outside the kernel's name."""
 
     def without_sizes(self) -> "Work":

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchflops.analysis import reasons
+from torchflops.analysis.formulas import reasons
+from torchflops.analysis.formulas.registry import Formulas
 from torchflops.analysis.join.graphs import (
     GRAPH_LAUNCH,
     KERNEL_LAUNCH,
@@ -13,60 +14,53 @@ from torchflops.analysis.join.graphs import (
     describe_captures,
     match_replays,
 )
-from torchflops.analysis.join.operators import counted_operators, host_work
-from torchflops.analysis.join.spans import Spans
-from torchflops.columns import NONE, Array, Coded, Groups, Table, indices, lookup, mask_of, take
-from torchflops.trace import DEVICE_CATEGORIES, Trace
+from torchflops.analysis.join.operators import host_work, owning_operators
+from torchflops.analysis.join.tables import Links
+from torchflops.columns import NONE, Array, Coded, Groups, indices, lookup, mask_of, take
+from torchflops.trace import Trace
+from torchflops.trace.events import DEVICE_CATEGORIES, Events
+from torchflops.trace.spans import Spans
 
-STARTS_GPU_WORK = re.compile(r"Launch|Memcpy|Memset")
+_STARTS_GPU_WORK = re.compile(r"Launch|Memcpy|Memset")
 
 
 @dataclass(frozen=True)
 class Attribution:
-    rows: Table
-    """One row for each thing that ran, in order of time. `call` numbers the operator calls, `reason` says
-    what stands in the way of a count, and `unlinked` that the launch is missing. The rest are rows of the trace:
-
-    event     the kernel, the copy, or the operator that the host computed
-    launch    the host event that started it
-    origin    the same, except in a graph replay, where it is the launch seen at capture
-    operator  the counted operator around the origin, or else the innermost
-    replay    the graph launch that it is part of
-    """
+    rows: Links
     lost_launches: Array
     """Launches whose kernels are not in the trace, and operators whose launches are not."""
 
 
-def attribute(trace: Trace) -> Attribution:
+def attribute(trace: Trace, formulas: Formulas) -> Attribution:
     events = trace.events
     on_device = indices(events.category.isin(*DEVICE_CATEGORIES))
     calls = indices(events.category.isin("runtime"))
     # By `correlation` alone: `External id` means different things in different torch versions, and a runtime call
     # that Kineto does not know is named INVALID.
     launch = take(calls, lookup(events.correlation[calls], events.correlation[on_device]))
-    runtime = calls[events.name[calls].test(STARTS_GPU_WORK.search) | mask_of(launch, len(events))[calls]]
+    runtime = calls[events.name[calls].test(_STARTS_GPU_WORK.search) | mask_of(launch, len(events))[calls]]
     first_call = events.correlation[calls].min(initial=np.iinfo(np.int64).max)
     unlinked = (launch == NONE) & (events.correlation[on_device] > first_call)
-    counted, innermost = counted_operators(events), Spans(events, events.category.isin("op"))
+    owners, innermost = owning_operators(events, formulas), Spans(events, events.category.isin("op"))
 
     silent = _silent_launches(events)
     captured = captured_launches(events, silent)
-    captures = describe_captures(events, captured, counted, innermost)
+    captures = describe_captures(events, captured, owners, innermost)
     never_ran = np.concatenate([silent[:0], *captured.values()])
 
     is_replay = events.name.take(launch, "").test(GRAPH_LAUNCH.match)
     replayed = indices(is_replay & events.category[on_device].isin("kernel"))
     origin = np.where(is_replay, NONE, launch)
-    origin[replayed], unmatched = match_replays(events, on_device[replayed], launch[replayed], captures)
+    origin[replayed], unmatched = match_replays(events, on_device[replayed], launch[replayed], captures, formulas)
 
-    owner = counted.around(origin)
-    declared = _regions_around(events, counted, launch)
+    owner = owners.around(origin)
+    declared = _regions_around(events, owners, launch)
     owner = np.where(declared == NONE, owner, declared)
-    host = host_work(trace, counted, np.concatenate([runtime, declared]), bool(unlinked.any()))
+    host = host_work(trace, owners, np.concatenate([runtime, declared]), bool(unlinked.any()))
     lost = np.concatenate([silent[lookup(never_ran, silent) == NONE], host.launches_lost])
     operator = np.where(owner == NONE, innermost.around(origin), owner)
 
-    incomplete = take(mask_of(counted.around(lost), len(events)), owner, False)
+    incomplete = take(mask_of(owners.around(lost), len(events)), owner, False)
     reason: Coded[str | None] = Coded(
         np.select(
             [unlinked, launch == NONE, incomplete, (operator == NONE) & (not len(innermost.rows))], [1, 2, 3, 4], 0
@@ -75,24 +69,24 @@ def attribute(trace: Trace) -> Attribution:
     )
     still_unmatched = declared[replayed] == NONE
     reason = reason.replace(replayed[still_unmatched], unmatched[still_unmatched])
-    gpu = Table(event=on_device, launch=launch, origin=origin, operator=operator, reason=reason, unlinked=unlinked)
+    gpu = Links(event=on_device, launch=launch, origin=origin, operator=operator, obstacle=reason, unlinked=unlinked)
     gpu = gpu.assign(replay=np.where(is_replay & (declared == NONE), launch, NONE))
 
-    cpu = Table(
+    cpu = Links(
         **dict.fromkeys(("event", "launch", "origin", "operator"), host.rows),
-        reason=Coded(host.maybe_on_gpu.astype(np.int32), [None, reasons.NO_KERNEL_CAPTURE]),
+        obstacle=Coded(host.maybe_on_gpu.astype(np.int32), [None, reasons.NO_KERNEL_CAPTURE]),
         replay=np.full(len(host.rows), NONE),
         unlinked=np.zeros(len(host.rows), bool),
     )
-    rows = Table.concat([gpu, cpu])
+    rows = Links.concat([gpu, cpu])
     rows = rows[np.lexsort((events.correlation[rows.event], events.start_ns[rows.event]))]
     call = Groups.of(np.where(rows.operator == NONE, rows.event, rows.operator), rows.replay).ids
     return Attribution(rows.assign(call=call), lost)
 
 
-def _regions_around(events: Table, counted: Spans, launches: Array) -> Array:
+def _regions_around(events: Events, owners: Spans, launches: Array) -> Array:
     """A region also declares the graphs that it replays, and the backward pass that its thread waits for."""
-    regions = counted.rows[events.category[counted.rows].isin("region")]
+    regions = owners.rows[events.category[owners.rows].isin("region")]
     if not len(regions):
         return np.full(len(launches), NONE)
     in_backward = Spans(events, events.forward_thread > 0).around(launches) != NONE
@@ -100,7 +94,7 @@ def _regions_around(events: Table, counted: Spans, launches: Array) -> Array:
     return np.where(waiting == NONE, Spans(events, regions).around(launches), waiting)
 
 
-def _silent_launches(events: Table) -> Array:
+def _silent_launches(events: Events) -> Array:
     """Kernel launches without a kernel: captured into a graph, or lost."""
     is_launch = events.name.test(lambda name: KERNEL_LAUNCH.match(name) or GRAPH_LAUNCH.match(name))
     launches = indices(events.category.isin("runtime") & is_launch)

@@ -2,13 +2,16 @@
 
 import re
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
-from torchflops.analysis.join.spans import Spans
-from torchflops.columns import NONE, Array, Coded, Groups, Table, apply, indices, lookup, mask_of, take
+from torchflops.analysis.join.forwards import ForwardOperators
+from torchflops.analysis.join.tables import PHASES, Phase
+from torchflops.columns import NONE, Array, Coded, Groups, indices, take
+from torchflops.trace.events import Events
+from torchflops.trace.spans import Spans
 
-PHASES = ("forward", "backward", "optimizer")
 _BACKWARD_NODE = re.compile(r"autograd::engine::evaluate_function")
 _OPTIMIZER = re.compile(r"Optimizer\.(step|zero_grad)#")
 _TORCHS_OWN_LABEL = re.compile(r"ProfilerStep[#*]|## Call CompiledFxGraph|Torch-Compiled Region|.*\(dynamo_timed\)$")
@@ -18,7 +21,7 @@ _MODULE_FRAME = "nn.Module: "
 class Context:
     """Answers for host events, given as rows of the trace."""
 
-    def __init__(self, events: Table) -> None:
+    def __init__(self, events: Events) -> None:
         self._events = events
         self._is_op = events.category.isin("op")
         is_node = self._is_op & events.name.test(_BACKWARD_NODE.match)
@@ -26,7 +29,7 @@ class Context:
         # Only an operator that runs with gradients enabled has a sequence number and no forward thread.
         self._differentiable = self._is_op & (events.sequence != NONE) & (events.forward_thread <= 0)
 
-    def phase(self, rows: Array) -> Coded[str | None]:
+    def phase(self, rows: Array) -> Coded[Phase | None]:
         optimizer = Spans(self._events, self._events.name.test(_OPTIMIZER.match)).around(rows)
         # An optimizer such as L-BFGS runs the model inside its step.
         in_optimizer = (optimizer != NONE) & ~self._starts_after(self._modules.around(rows), optimizer)
@@ -85,29 +88,27 @@ class Context:
         return later
 
     def _forward_of(self, nodes: Array) -> Array:
-        """The operator that made each backward node: the last with the node's sequence number on its thread."""
-        events, forward = self._events, np.full(len(nodes), NONE)
-        if not len(nodes):
-            return forward
-        candidates = indices(self._differentiable)
-        candidates = candidates[np.argsort(-events.start_ns[candidates], kind="stable")]
-        by_thread = [candidates[rows] for rows in Groups.of(events.thread[candidates]).rows()]
-        # A node names its forward thread by torch's own number: take the thread that has most of its sequence numbers.
-        for asked in Groups.of(events.forward_thread[nodes]).rows():
-            sequences = events.sequence[nodes[asked]]
-            found = [take(rows, lookup(events.sequence[rows], sequences)) for rows in by_thread]
-            earlier = [np.where(self._starts_after(each, nodes[asked]), NONE, each) for each in found]
-            forward[asked] = max(earlier, key=lambda rows: int((rows != NONE).sum()), default=NONE)
-        return forward
+        return self._forwards.of(nodes) if len(nodes) else nodes
+
+    @cached_property
+    def _forwards(self) -> ForwardOperators:
+        return ForwardOperators(self._events, indices(self._differentiable), self._nodes)
 
 
 def _paths(names: Coded[str], spans: Spans, innermost: Array) -> Coded[tuple[str, ...]]:
+    """The names around each span. Each distinct path is built once, from the path one level up."""
     parent = np.full(len(names), NONE)
     parent[spans.rows] = spans.parents
-    ends = indices(mask_of(innermost, len(names)))
-    paths: Coded[tuple[str, ...]] = Coded.full(len(ends), ())
-    level = ends
-    while (level != NONE).any():
-        paths = apply(lambda name, path: path if name is None else (name, *path), names.take(level, None), paths)
-        level = take(parent, level)
-    return paths.take(lookup(ends, innermost), ())
+    path_of = np.full(len(names), NONE)
+    paths: list[tuple[str, ...]] = []
+    levels: list[range] = []
+    for rows in spans.levels():
+        above = take(path_of, parent[rows])
+        groups = Groups.of(above, names[rows])
+        path_of[rows] = len(paths) + groups.ids
+        levels.append(range(len(paths), len(paths) + len(groups)))
+        starts = (paths[each] if each != NONE else () for each in above[groups.first].tolist())
+        paths += [(*start, name) for start, name in zip(starts, names[rows[groups.first]].tolist(), strict=True)]
+    deepest_first = np.fromiter(chain.from_iterable(reversed(levels)), np.int64)
+    ordered = Coded(np.argsort(deepest_first), [paths[each] for each in deepest_first])
+    return ordered.take(take(path_of, innermost), ())

@@ -4,19 +4,21 @@ import re
 from math import prod
 from typing import NamedTuple
 
-from torchflops.analysis import reasons
-from torchflops.analysis.join.verdicts import Verdict
 from torchflops.columns import Array, Coded, apply
-from torchflops.trace import Trace, from_attributes
+from torchflops.names import Precision, Unit
+from torchflops.trace import Trace
+from torchflops.trace.events import from_attributes
 
 _TENSOR_OPERATIONS = re.compile(r"sm__ops_path_tensor_src_(fp64|tf32|fp16|bf16|fp8|fp4|int8)(?:_dst_\w+)?\.sum$")
 _INSTRUCTIONS = re.compile(r"smsp__sass_thread_inst_executed_op_([fdh])(add|mul|fma)_pred_on\.sum$")
 _LETTERS = {"f": "fp32", "d": "fp64", "h": "fp16"}
 # The compiler also uses a half-precision FMA to load a constant, a few times in each thread.
 _HALF_MOVES_PER_THREAD = 256
-COUNTED_PAIRS = (
-    *(("tensor_core", each) for each in ("fp64", "tf32", "fp16", "bf16", "fp8", "fp4", "int8")),
-    *(("cuda_core", each) for each in ("fp64", "fp32")),
+_TENSOR_PRECISIONS: tuple[Precision, ...] = ("fp64", "tf32", "fp16", "bf16", "fp8", "fp4", "int8")
+COUNTED_PAIRS: tuple[tuple[Unit, Precision], ...] = (
+    *(("tensor_core", each) for each in _TENSOR_PRECISIONS),
+    ("cuda_core", "fp64"),
+    ("cuda_core", "fp32"),
 )
 
 
@@ -32,7 +34,7 @@ class Reading(NamedTuple):
 
 
 def readings(trace: Trace, rows: Array) -> Coded[Reading | None]:
-    if trace.metadata.source != "ncu":
+    if not trace.metadata.observed.counters:
         return Coded.full(len(rows), None)
     return apply(_reading, trace.events.attributes[rows], trace.events.grid[rows], trace.events.block[rows])
 
@@ -40,7 +42,7 @@ def readings(trace: Trace, rows: Array) -> Coded[Reading | None]:
 def _reading(attributes: str | None, grid: str | None, block: str | None) -> Reading | None:
     if not (counters := from_attributes(attributes).get("counters")):
         return None
-    flops = dict.fromkeys((*COUNTED_PAIRS, ("cuda_core", "fp16")), 0)
+    flops: dict[tuple[str, str], int] = dict.fromkeys((*COUNTED_PAIRS, ("cuda_core", "fp16")), 0)
     for metric, value in counters.items():
         if (found := _TENSOR_OPERATIONS.match(metric)) and "sparsity" not in metric:
             total = counters.get(f"sm__ops_path_tensor_src_{found[1]}.sum")  # holds every accumulator's
@@ -51,21 +53,3 @@ def _reading(attributes: str | None, grid: str | None, block: str | None) -> Rea
     threads = prod(map(int, re.findall(r"\d+", f"{grid} {block}")))
     mostly_half = half > max(*flops.values(), _HALF_MOVES_PER_THREAD * threads)
     return Reading(tuple(flops.values()), counters.get("dram__bytes.sum"), mostly_half)
-
-
-def counted_verdict(verdict: Verdict, counted: Reading | None, modelled: bool) -> Verdict:
-    """The counters name the unit, and stand in wherever there is no model count."""
-    if not counted:
-        return verdict
-    if counted.mostly_half:
-        return (
-            verdict
-            if verdict.has_flops
-            else Verdict(verdict.category, "cuda_core", "fp16", "unknown", reasons.HALF_ON_CUDA_CORES)
-        )
-    unit, precision = COUNTED_PAIRS[counted.flops.index(counted.largest)]
-    if modelled and verdict.basis != "unknown":
-        return verdict._replace(unit=unit, precision=precision) if verdict.has_flops and counted.largest else verdict
-    if not counted.largest:
-        return Verdict(verdict.category, "cuda_core", basis="counted")
-    return Verdict(verdict.category, unit, precision, "counted", has_flops=True)

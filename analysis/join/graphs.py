@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchflops.analysis import reasons
-from torchflops.analysis.formulas import formula_for
-from torchflops.analysis.join.spans import Spans
-from torchflops.analysis.kernels import classify
-from torchflops.columns import NONE, Array, Coded, Groups, Table, indices, take
+from torchflops.analysis.devices.kernels import classify
+from torchflops.analysis.formulas import reasons
+from torchflops.analysis.formulas.registry import Formulas
+from torchflops.columns import NONE, Array, Coded, Groups, indices, take
+from torchflops.trace.events import Events
+from torchflops.trace.spans import Spans
 
 KERNEL_LAUNCH = re.compile(r"(cuda|cu|hip)(Ext)?(Module)?Launch(Cooperative)?Kernel")
 GRAPH_LAUNCH = re.compile(r"(cuda|cu|hip)GraphLaunch")
@@ -23,18 +24,18 @@ class Capture:
     start_ns: int
     launches: Array
     operators: Array
-    """For each launch, the counted operator around it, or else the innermost."""
-    counted: Array
+    """For each launch, the owning operator around it, or else the innermost."""
+    owned: Array
     branches: bool
 
 
-def _runtime_calls(events: Table, part_of_name: str) -> Array:
+def _runtime_calls(events: Events, part_of_name: str) -> Array:
     rows = indices(events.category.isin("runtime") & events.name.test(lambda name: part_of_name in name))
     in_order: Array = rows[np.argsort(events.start_ns[rows])]
     return in_order
 
 
-def captured_launches(events: Table, silent: Array) -> dict[int, Array]:
+def captured_launches(events: Events, silent: Array) -> dict[int, Array]:
     """For the event that begins each capture: the launches without a kernel, on any thread, until its end."""
     if not len(silent):
         return {}
@@ -47,14 +48,14 @@ def captured_launches(events: Table, silent: Array) -> dict[int, Array]:
     }
 
 
-def describe_captures(events: Table, captured: dict[int, Array], counted: Spans, innermost: Spans) -> list[Capture]:
+def describe_captures(events: Events, captured: dict[int, Array], owning: Spans, innermost: Spans) -> list[Capture]:
     if not captured:
         return []
     waits = events.start_ns[_runtime_calls(events, "StreamWaitEvent")]
     graphs = events.name.take(Spans(events, events.category.isin("capture")).around(np.array(list(captured))), None)
     captures = []
     for graph, (begin, launches) in zip(graphs.tolist(), captured.items(), strict=True):
-        owners, period = counted.around(launches), events.start_ns[[begin, launches[-1]]]
+        owners, period = owning.around(launches), events.start_ns[[begin, launches[-1]]]
         operators = np.where(owners == NONE, innermost.around(launches), owners)
         branches = bool(np.ptp(np.searchsorted(waits, period)))
         captures.append(Capture(graph, period[0], launches, operators, owners != NONE, branches))
@@ -62,7 +63,7 @@ def describe_captures(events: Table, captured: dict[int, Array], counted: Spans,
 
 
 def match_replays(
-    events: Table, kernels: Array, replays: Array, captures: list[Capture]
+    events: Events, kernels: Array, replays: Array, captures: list[Capture], formulas: Formulas
 ) -> tuple[Array, Coded[str | None]]:
     """For each replayed kernel: the captured launch that it stands for, or why there is none."""
     origins, failures = np.full(len(kernels), NONE), np.zeros(len(kernels), np.int32)
@@ -82,7 +83,7 @@ def match_replays(
         for capture in seen[-1:] if graph else seen:
             key = capture.start_ns, replayed.name.codes.tobytes() + replayed.stream.tobytes()
             if key not in verdicts:
-                verdicts[key] = _fits(events, replayed, capture)
+                verdicts[key] = _fits(events, replayed, capture, formulas)
             if verdicts[key]:
                 fitting.append(capture)
         if fitting and all(_same_work(events, each, fitting[-1]) for each in fitting[:-1]):
@@ -92,7 +93,7 @@ def match_replays(
     return origins, Coded(failures, explanations)
 
 
-def _fits(events: Table, replayed: Table, capture: Capture) -> bool:
+def _fits(events: Events, replayed: Events, capture: Capture, formulas: Formulas) -> bool:
     """Kernel by kernel, the replay must look like what the captured operators would run."""
     if len(replayed) != len(capture.launches):
         return False
@@ -103,11 +104,11 @@ def _fits(events: Table, replayed: Table, capture: Capture) -> bool:
     calls = Groups.of(capture.operators)
     has_arithmetic = calls.max(kernels.test(lambda kernel: kernel.role != "helper"))[calls.ids]
     operators = events.name.take(capture.operators, "").tolist()
-    for kernel, op, counted, covered in zip(kernels.tolist(), operators, capture.counted, has_arithmetic, strict=True):
-        formula = formula_for(op)
+    for kernel, op, owned, covered in zip(kernels.tolist(), operators, capture.owned, has_arithmetic, strict=True):
+        formula = formulas.get(op)
         if op.startswith("triton_") or (kernel.name.startswith("triton_") and op.startswith("aten::")):
             fits = op == kernel.name
-        elif counted and formula:
+        elif owned and formula:
             fits = covered and (
                 kernel.role != "math" or (kernel.category == "attention") == (formula.category == "attention")
             )
@@ -118,6 +119,6 @@ def _fits(events: Table, replayed: Table, capture: Capture) -> bool:
     return True
 
 
-def _same_work(events: Table, one: Capture, other: Capture) -> bool:
+def _same_work(events: Events, one: Capture, other: Capture) -> bool:
     columns = (events.columns[name].codes for name in _DESCRIPTION)
     return all(np.array_equal(take(codes, one.operators), take(codes, other.operators)) for codes in columns)

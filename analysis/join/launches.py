@@ -1,48 +1,68 @@
 """The join: one row for each thing that ran, with its FLOPs, its unit and its peak. Every view groups this table."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from torchflops.analysis.formulas import work_of
+from torchflops.analysis.devices.hardware import Hardware, device_of
+from torchflops.analysis.formulas.registry import Formulas, work_of
 from torchflops.analysis.formulas.work import Work
-from torchflops.analysis.hardware import Hardware, device_of
-from torchflops.analysis.join import amounts, counters
-from torchflops.analysis.join.attribution import Attribution
+from torchflops.analysis.join import amounts
+from torchflops.analysis.join.attribution import Attribution, attribute
+from torchflops.analysis.join.bench import measured_only
 from torchflops.analysis.join.context import Context
+from torchflops.analysis.join.counters import readings
+from torchflops.analysis.join.gap import with_gap
+from torchflops.analysis.join.samples import nearest_samples
 from torchflops.analysis.join.sharing import carriers, leaders
-from torchflops.analysis.join.spans import Spans
-from torchflops.analysis.join.verdicts import judge, kernel_of
-from torchflops.analysis.steps import step_numbers
-from torchflops.columns import NONE, Array, Coded, Groups, Table, apply
-from torchflops.trace import DEVICE_CATEGORIES, Trace
+from torchflops.analysis.join.steps import StepSpans, step_numbers, step_spans
+from torchflops.analysis.join.tables import Launches, Links
+from torchflops.analysis.join.verdicts import judge, traits_of, with_counters
+from torchflops.columns import NONE, Array, Coded, Groups, apply
+from torchflops.trace import Trace
+from torchflops.trace.events import DEVICE_CATEGORIES, Events
+from torchflops.trace.spans import Spans
 
 _CALL = ("category", "name", "input_dims", "input_types", "input_values", "input_strides", "attributes")
-_OBSERVED = ("start_ns", "duration_ns", "stream", "correlation", "grid", "bytes")
+_COPIED = ("start_ns", "duration_ns", "stream", "correlation", "grid", "bytes")
+_WorkAt = Callable[[Array], Coded[Work]]
 
 
-def join(trace: Trace, attribution: Attribution, hardware: Hardware | None) -> Table:
-    """The descriptions and the amounts that `ledger` lists, and where each row is in the trace."""
-    context = Context(trace.events)
-    table = _judged(trace, _described(trace, attribution.rows, hardware))
-    table = _placed(trace.events, table, context)
+@dataclass(frozen=True)
+class Joined:
+    launches: Launches
+    attribution: Attribution
+    steps: StepSpans
+
+
+def join(trace: Trace, formulas: Formulas, hardware: Hardware | None) -> Joined:
+    events, attribution = trace.events, attribute(trace, formulas)
+    context, steps, work_at = Context(events), step_spans(events), partial(_work, trace, formulas)
+    table = _judged(trace, _described(trace, attribution.rows, work_at, hardware))
+    table = _placed(events, table, context, steps, work_at)
     for add in (amounts.with_work, amounts.with_padding, amounts.with_times):
         table = add(table)
     repeated = context.recomputed(np.where(table.has_flops, table.operator, NONE))
-    return table.assign(
+    table = table.assign(
         recomputed_flops=np.where(repeated, table.flops, table.recomputed_flops),
-        profiler_flops=amounts.profiler_flops(trace.events, table),
+        profiler_flops=amounts.profiler_flops(events, table),
+        sample=nearest_samples(events, table.device_index, table.start_ns, table.duration_ns),
     )
+    return Joined(measured_only(trace, with_gap(table)), attribution, steps)
 
 
-def _described(trace: Trace, rows: Table, hardware: Hardware | None) -> Table:
+def _described(trace: Trace, rows: Links, work_at: _WorkAt, hardware: Hardware | None) -> Launches:
     """What ran, on which device, and for which call."""
     events = trace.events
     kind = events.category[rows.event].map(lambda each: each if each in DEVICE_CATEGORIES else "cpu").distinct()
-    index, work = events.device[rows.event], _work(events, rows.operator)
-    return rows.assign(
-        **events.select(*_OBSERVED)[rows.event].columns,
+    index, work = events.device[rows.event], work_at(rows.operator)
+    return Launches(
+        **rows.columns,
+        **events.select(*_COPIED)[rows.event].columns,
         **_fields(work, "shape", "dtype", "gemm", "layout"),
         kind=kind,
         kernel=events.name[rows.event],
@@ -56,22 +76,22 @@ def _described(trace: Trace, rows: Table, hardware: Hardware | None) -> Table:
     )
 
 
-def _judged(trace: Trace, table: Table) -> Table:
+def _judged(trace: Trace, table: Launches) -> Launches:
     """Which rows did their call's arithmetic, and where."""
-    calls, reading = Groups.of(table.call), apply(kernel_of, table.kind, table.kernel)
+    calls, traits = Groups.of(table.call), apply(traits_of, table.kind, table.kernel)
     declared = table.work.test(lambda work: work.basis == "declared")
-    carrying = carriers(calls, reading, table.kind.isin("memcpy", "memset"), declared)
+    carrying = carriers(calls, traits, table.kind.isin("memcpy", "memset"), declared)
     # Shapes do not change a verdict, so thousands of them need not each be judged.
     essentials = table.work.map(Work.without_sizes).distinct()
-    verdict = apply(judge, table.kind, reading, table.op, essentials, table.reason, carrying, table.device)
-    counted = counters.readings(trace, table.event)
-    verdict = apply(counters.counted_verdict, verdict, counted, table.operator != NONE)
+    verdict = apply(judge, table.kind, traits, table.op, essentials, table.obstacle, carrying, table.device)
+    counters = readings(trace, table.event)
+    verdict = apply(with_counters, verdict, counters, table.operator != NONE)
     table = table.assign(**_fields(verdict, "category", "unit", "precision", "basis", "reason"))
     position, leader = np.arange(len(table)), leaders(calls, carrying)
     speaker = np.where(carrying, position, leader)  # a helper is listed with the precision that its call ran in
     return table.assign(
-        reading=reading,
-        counted=counted,
+        traits=traits,
+        counters=counters,
         carrying=carrying,
         has_flops=verdict.test(lambda each: each.has_flops),
         call_unit=table.unit[speaker],
@@ -81,15 +101,13 @@ def _judged(trace: Trace, table: Table) -> Table:
     )
 
 
-def _placed(events: Table, table: Table, context: Context) -> Table:
+def _placed(events: Events, table: Launches, context: Context, steps: StepSpans, work_at: _WorkAt) -> Launches:
     """A replayed kernel has the step and labels of its replay, and the module and phase of its capture."""
     origin = np.where(table.origin == NONE, table.launch, table.origin)
     unfused = context.owner(Spans(events, events.name.isin("aten::_scaled_dot_product_attention_math")), table.origin)
-    dtype = apply(
-        lambda work, inside: (work.dtype or "unknown") if inside else None, _work(events, unfused), unfused != NONE
-    )
+    dtype = apply(lambda work, inside: (work.dtype or "unknown") if inside else None, work_at(unfused), unfused != NONE)
     return table.assign(
-        step=step_numbers(events, np.where(table.unlinked, table.event, table.launch)),
+        step=step_numbers(events, steps, np.where(table.unlinked, table.event, table.launch)),
         labels=context.labels(table.launch),
         module=context.module(origin),
         phase=context.phase(origin),
@@ -97,9 +115,12 @@ def _placed(events: Table, table: Table, context: Context) -> Table:
     )
 
 
-def _work(events: Table, operators: Array) -> Coded[Work]:
+def _work(trace: Trace, formulas: Formulas, operators: Array) -> Coded[Work]:
+    events = trace.events
+    if not trace.metadata.observed.shapes:
+        events = events.assign(input_dims=Coded.full(len(events), None))
     calls = (events.columns[name].take(operators, None) for name in _CALL)
-    return apply(lambda category, *call: work_of(category, *call) if category else Work(), *calls)
+    return apply(lambda category, *call: work_of(formulas, category, *call) if category else Work(), *calls)
 
 
 def _fields(records: Coded[Any], *names: str) -> dict[str, Coded[Any]]:

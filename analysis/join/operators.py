@@ -1,14 +1,15 @@
-"""Decides which operators are counted, so that each FLOP counts once, and which of them ran on the host."""
+"""Decides which operator owns each piece of work, so that each FLOP counts once, and which of them ran on the host."""
 
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from torchflops.analysis.formulas import formula_for
-from torchflops.analysis.join.spans import Spans
-from torchflops.columns import NONE, Array, Table, indices, mask_of, take
-from torchflops.trace import DEVICE_CATEGORIES, Trace, from_attributes
+from torchflops.analysis.formulas.registry import Formulas
+from torchflops.columns import NONE, Array, indices, mask_of, take
+from torchflops.trace import Trace
+from torchflops.trace.events import DEVICE_CATEGORIES, Events, from_attributes
+from torchflops.trace.spans import Spans
 
 # Of a stock trace's operators, these show that the CPU computed what encloses them, or that nothing did.
 _HOST_EVIDENCE = re.compile(r"resolve_conj|mkl|_for_cpu|slow_conv|thnn_conv|nnpack")
@@ -16,15 +17,15 @@ _FAKE_EVIDENCE = ("aten::new_empty", "PythonDispatchMode")
 _COMPUTES = re.compile(r"(?!autograd::|torch::|profiler::|prim::|_?c10d|inductor::|fsdp::)\w+::\w+$")
 
 
-def counted_operators(events: Table) -> Spans:
+def owning_operators(events: Events, formulas: Formulas) -> Spans:
     """Spans that do not nest: regions, and operators with a formula."""
     is_op = events.category.isin("op")
-    formulas = events.name.map(formula_for)
-    nested = Spans(events, (is_op & formulas.test(bool)) | events.category.isin("region"))
+    formula = events.name.map(formulas.get)
+    nested = Spans(events, (is_op & formula.test(bool)) | events.category.isin("region"))
     inner, outer = nested.rows[nested.parents != NONE], nested.parents[nested.parents != NONE]
     # The same operator inside itself was dispatched again, by autocast, vmap or a tensor subclass.
     again = events.name.codes[inner] == events.name.codes[outer]
-    yields = is_op[outer] & (again | formulas[outer].test(lambda each: each and each.yields_to_inner))
+    yields = is_op[outer] & (again | formula[outer].test(lambda each: each and each.yields_to_inner))
     return Spans(events, nested.rows[~mask_of(outer[yields], len(events))[nested.rows]]).outermost()
 
 
@@ -37,13 +38,13 @@ class HostWork:
     """Operators and replays that used the GPU after Kineto's buffer had filled, which ends runtime calls too."""
 
 
-def host_work(trace: Trace, counted: Spans, launches: Array, launches_are_missing: bool) -> HostWork:
-    """Counted operators that the CPU computed; in a trace without GPU work, all other outermost operators too.
+def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing: bool) -> HostWork:
+    """Owning operators that the CPU computed; in a trace without GPU work, all other outermost operators too.
 
     That an operator launched nothing shows that it ran on the host only if every kernel has its launch.
     """
     events = trace.events
-    rows = counted.holding_none_of(launches)
+    rows = owners.holding_none_of(launches)
     has_gpu_work = events.category.isin(*DEVICE_CATEGORIES).any()
     last_call_ns = events.start_ns[events.category.isin("runtime")].max(initial=0) if has_gpu_work else np.inf
     replays = indices(events.category.isin("replay") & (events.start_ns > last_call_ns))
@@ -52,7 +53,7 @@ def host_work(trace: Trace, counted: Spans, launches: Array, launches_are_missin
     is_op = events.category.isin("op")
 
     def holds(evidence: Array) -> Array:
-        return mask_of(counted.around(indices(is_op & evidence)), len(events))[rows]
+        return mask_of(owners.around(indices(is_op & evidence)), len(events))[rows]
 
     device = events.tensor_device[rows]
     on_host = device.isin("cpu") | (device.isin(None) & holds(events.name.test(_HOST_EVIDENCE.search)))
@@ -62,7 +63,7 @@ def host_work(trace: Trace, counted: Spans, launches: Array, launches_are_missin
     )
     is_region = ~is_op[rows]
     blind = bool(trace.metadata.gpus) and not has_gpu_work
-    unsure = ~on_host & blind & (device.isin("cuda") | (device.isin(None) & (trace.metadata.source == "kineto")))
+    unsure = ~on_host & blind & (device.isin("cuda") | (device.isin(None) & (not trace.metadata.observed.host_work)))
     lost = (device.isin("cuda") & has_gpu_work) | (
         device.isin(None) & ~(on_host | fake | is_region) & (events.start_ns[rows] > last_call_ns)
     )
@@ -70,7 +71,7 @@ def host_work(trace: Trace, counted: Spans, launches: Array, launches_are_missin
         on_host | is_region | (device.isin(None) & ~fake & (not launches_are_missing)) | (device.isin("cuda") & blind)
     )
     ran &= events.attributes[rows].test(lambda text: from_attributes(text).get("finished", True))
-    others = rows[:0] if has_gpu_work or unsure[ran].any() else _other_operators(events, counted, compiling)
+    others = rows[:0] if has_gpu_work or unsure[ran].any() else _other_operators(events, owners, compiling)
     return HostWork(
         np.concatenate([rows[ran], others]),
         np.pad(unsure[ran], (0, len(others))),
@@ -78,10 +79,10 @@ def host_work(trace: Trace, counted: Spans, launches: Array, launches_are_missin
     )
 
 
-def _other_operators(events: Table, counted: Spans, compiling: Spans) -> Array:
-    """The outermost operators that neither hold a counted one nor lie inside one."""
+def _other_operators(events: Events, owners: Spans, compiling: Spans) -> Array:
+    """The outermost operators that neither hold an owning one nor lie inside one."""
     operators = Spans(events, events.category.isin("op") & events.name.test(_COMPUTES.match))
-    excluded = operators.holding(counted.rows)
+    excluded = operators.holding(owners.rows)
     rows = operators.rows[~excluded[operators.rows] & take(excluded, operators.parents, True)]
-    kept: Array = rows[(counted.around(rows) == NONE) & (compiling.around(rows) == NONE)]
+    kept: Array = rows[(owners.around(rows) == NONE) & (compiling.around(rows) == NONE)]
     return kept

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchflops.analysis.kernels import Kernel
+from torchflops.analysis.devices.kernels import Kernel
 from torchflops.columns import Array, Coded, Groups, indices
 
 _CLAIM = {"math": 3, "unknown": 2, "helper": 1}

@@ -5,8 +5,8 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
+from torchflops.analysis.devices.kernels import rules, signature
 from torchflops.analysis.formulas.work import Gemm
-from torchflops.analysis.kernels import rules, signature
 
 
 class Tiling(NamedTuple):

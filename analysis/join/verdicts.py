@@ -3,57 +3,50 @@
 import re
 from typing import NamedTuple
 
-from torchflops.analysis import reasons
+from torchflops.analysis.devices.hardware import Device
+from torchflops.analysis.devices.kernels import Kernel, classify, unit_and_precision
+from torchflops.analysis.formulas import reasons
 from torchflops.analysis.formulas.arguments import PRECISION_OF_DTYPE
-from torchflops.analysis.formulas.work import Work
-from torchflops.analysis.hardware import Device
-from torchflops.analysis.kernels import Kernel, classify, unit_and_precision
+from torchflops.analysis.formulas.work import Basis, Category, Work
+from torchflops.analysis.join.counters import COUNTED_PAIRS, Reading
+from torchflops.analysis.join.tables import Kind
+from torchflops.names import Precision, Unit
 
-CATEGORIES = (
-    "matmul",
-    "convolution",
-    "attention",
-    "elementwise",
-    "reduction and norm",
-    "copies",
-    "collectives",
-    "other",
-)
 _CPU_COPY = re.compile(r"aten::(copy_|to|_to_copy|clone|contiguous|cat|stack)$")
 _CPU_REDUCTION = re.compile(r"norm|softmax|sum|mean|max|min$|loss|entropy|pool|sort|topk|::(var|std|all|any)$")
 
 
 class Verdict(NamedTuple):
-    category: str
-    unit: str
-    precision: str = "unknown"
-    basis: str = "exact"
+    category: Category
+    unit: Unit
+    precision: Precision = "unknown"
+    basis: Basis = "exact"
     reason: str | None = None
     has_flops: bool = False
 
 
-def kernel_of(kind: str, name: str) -> Kernel:
+def traits_of(kind: Kind, name: str) -> Kernel:
     if kind == "kernel":
         return classify(name)
     return Kernel(name, "math") if kind == "cpu" else Kernel(name, "helper", "copies")
 
 
 def judge(
-    kind: str, kernel: Kernel, op: str | None, work: Work, obstacle: str | None, carrying: bool, device: Device
+    kind: Kind, kernel: Kernel, op: str | None, work: Work, obstacle: str | None, carrying: bool, device: Device
 ) -> Verdict:
     """`carrying`: of its operator's kernels, this is one that did the arithmetic."""
     if kind == "cpu":
         return _on_host(kernel.name, work, obstacle)
     if kind != "kernel":
         return Verdict("copies", "unknown")
-    counted = work.category is not None
-    category = work.category if counted and kernel.category != "collectives" else kernel.category
+    has_formula = work.category is not None
+    category = work.category if has_formula and kernel.category != "collectives" else kernel.category
     assert category is not None
-    if counted and carrying:
+    if has_formula and carrying:
         reason = obstacle or work.reason
         if not (work.flops or reason):
             return Verdict(category, "cuda_core", basis=work.basis)
-    elif counted or kernel.role == "helper":
+    elif has_formula or kernel.role == "helper":
         return Verdict(category, "cuda_core" if kernel.role == "helper" else "unknown")
     elif kernel.role == "unknown" and op and op.startswith("aten::"):
         return Verdict(category, "unknown")  # aten's operators with dense arithmetic all have formulas
@@ -76,3 +69,21 @@ def _on_host(op: str, work: Work, obstacle: str | None) -> Verdict:
     return Verdict(
         "reduction and norm" if _CPU_REDUCTION.search(op) else "elementwise" if work.bytes else "other", "cpu"
     )
+
+
+def with_counters(verdict: Verdict, reading: Reading | None, modelled: bool) -> Verdict:
+    """The counters name the unit, and stand in wherever there is no model count."""
+    if not reading:
+        return verdict
+    if reading.mostly_half:
+        return (
+            verdict
+            if verdict.has_flops
+            else Verdict(verdict.category, "cuda_core", "fp16", "unknown", reasons.HALF_ON_CUDA_CORES)
+        )
+    unit, precision = COUNTED_PAIRS[reading.flops.index(reading.largest)]
+    if modelled and verdict.basis != "unknown":
+        return verdict._replace(unit=unit, precision=precision) if verdict.has_flops and reading.largest else verdict
+    if not reading.largest:
+        return Verdict(verdict.category, "cuda_core", basis="counted")
+    return Verdict(verdict.category, unit, precision, "counted", has_flops=True)

@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 
-from torchflops.analysis.render.layout import Block, Data, Line, grid
+from torchflops.analysis.render.blocks import Block, Line, grid, precision_grid
+from torchflops.analysis.reports import fields as f
+from torchflops.analysis.reports.fields import Field
+from torchflops.analysis.reports.records import BenchRecord
+from torchflops.analysis.reports.views import bench as b
+from torchflops.analysis.reports.views.sheet import Row
 
 _EXPERIMENTS = {
     "gemm": "GEMMs",
@@ -11,13 +16,19 @@ _EXPERIMENTS = {
     "bandwidth": "Memory bandwidth (bytes read and written)",
     "split": "Each rank's part of the split GEMM",
 }
-_DEFAULTS = {"batch": 1, "layout": "nn", "alpha": 1, "beta": 0, "rank": 0, "fast_accumulation": False}
+_DEFAULTS = {f.BATCH: 1, b.LAYOUT: "nn", b.ALPHA: 1, b.BETA: 0, f.RANK: 0, b.FAST_ACCUMULATION: False}
+_SPLIT = [
+    *(f.PRECISION, f.M, f.N, f.K),
+    Field("ranks", f.INTEGER, "ranks", "Processes that shared the product"),
+    f.TFLOPS,
+    Field("communication_pct", f.PERCENT, "communication", "The share of the wall time outside the products"),
+    Field("scaling_efficiency_pct", f.PERCENT, "scaling efficiency", "The rate a rank, over that of one rank alone"),
+]
 
 
-def bench_blocks(summary: Data) -> Iterator[Block]:
-    bench = summary["bench"]
+def bench_blocks(bench: BenchRecord, by_precision: list[Row]) -> Iterator[Block]:
     timed = [row for row in bench["results"] if not row["skipped"] and not row["wrong"]]
-    tables: dict[tuple[str, str, str, str, bool], list[Data]] = {}
+    tables: dict[tuple[str, str, str, str, bool], list[Row]] = {}
     for row in timed:
         tables.setdefault(
             (row["experiment"], row["device"], row["cache"], row["mode"], bool(row["transfer"])), []
@@ -34,13 +45,13 @@ def bench_blocks(summary: Data) -> Iterator[Block]:
             f"{_EXPERIMENTS.get(experiment, experiment)} on {device}: median of {timer}, {mode}, {cache} cache",
             style="heading",
         )
-        yield grid(rows, _columns(rows, experiment, transfers), median_us="median", to_device_us="to GPU")
-    yield from _comparisons(summary)
+        yield grid(rows, _columns(rows, experiment, transfers))
+    yield from _comparisons(bench, by_precision)
     for row in bench["results"]:
         if row["wrong"]:
             off = f"off by {row['rel_error']:.1e}" if row["rel_error"] else "not a number"
             yield Line(f"{_case(row)}: the result is {off}, so it gets no throughput", "WRONG", "warning")
-    skipped: dict[tuple[str, str], list[Data]] = {}
+    skipped: dict[tuple[str, str], list[Row]] = {}
     for row in bench["results"]:
         if row["skipped"]:
             skipped.setdefault((row["device"], row["skipped"]), []).append(row)
@@ -53,41 +64,33 @@ def bench_blocks(summary: Data) -> Iterator[Block]:
         yield Line(f"{what}: {reason}", "Skipped")
 
 
-def _columns(rows: list[Data], experiment: str, transfers: bool) -> str:
-    varied = [name for name, default in _DEFAULTS.items() if any(row[name] != default for row in rows)]
-    shape = (
-        " ".join(["precision unit m n k", *varied, "threads"])
-        if experiment not in ("fma", "bandwidth")
-        else "precision"
-    )
+def _columns(rows: list[Row], experiment: str, transfers: bool) -> list[Field]:
+    varied = [field for field, default in _DEFAULTS.items() if any(row[field.name] != default for row in rows)]
+    case = [f.PRECISION] + [f.UNIT, f.M, f.N, f.K, *varied, b.THREADS] * (experiment not in ("fma", "bandwidth"))
     if transfers:
-        return f"{shape} transfer tflops end_to_end_tflops median_us to_device_us to_host_us"
+        return [*case, b.TRANSFER, f.TFLOPS, b.END_TO_END, b.MEDIAN, b.TO_DEVICE, b.TO_HOST]
     if experiment == "bandwidth":
-        return "gbs median_us spread_pct"
-    throttled = " throttle" * any(row.get("throttle") not in (None, "none") for row in rows)
-    return (
-        f"{shape} tflops peak_pct speedup efficiency_pct median_us best_us spread_pct gbs rel_error sm_clock_mhz "
-        f"power_w{throttled}"
-    )
+        return [f.GBS, b.MEDIAN, b.SPREAD]
+    rates = [f.TFLOPS, f.PEAK_PCT, b.SPEEDUP, b.EFFICIENCY]
+    throttled = [b.THROTTLE] * any(row.get("throttle") not in (None, "none") for row in rows)
+    return [*case, *rates, b.MEDIAN, b.BEST, b.SPREAD, f.GBS, b.REL_ERROR, b.CLOCK, b.POWER, *throttled]
 
 
-def _case(row: Data) -> str:
+def _case(row: Row) -> str:
     return f"{row['precision']} {row['m']}x{row['n']}x{row['k']} on {row['device']}"
 
 
-def _comparisons(summary: Data) -> Iterator[Block]:
-    bench = summary["bench"]
+def _comparisons(bench: BenchRecord, by_precision: list[Row]) -> Iterator[Block]:
     if all(row["experiment"] == "gemm" for row in bench["results"]) and (
-        rows := [each for each in summary["precision"] if each["flops"]]
+        rows := [each for each in by_precision if each["flops"]]
     ):
         yield Line("All measured repeats, by unit and precision", style="heading")
-        columns = "unit precision tflops peak_tflops peak_pct speedup flops_pct time_pct"
-        yield grid(rows, columns, speedup="vs fp32" if rows[-1]["unit"] == "cpu" else "vs CUDA-core fp32")
+        yield precision_grid(rows, rows[-1]["unit"] == "cpu")
     if bench["split"]:
         yield Line(
             "One GEMM split over the ranks: wall time of the products and the gathering of the result", style="heading"
         )
-        yield grid(bench["split"], "precision m n k ranks tflops communication_pct scaling_efficiency_pct")
+        yield grid(bench["split"], _SPLIT)
     for each in bench["crossovers"]:
         counting = f"with {each['transfer']} copies" if each["transfer"] else "kernel time only"
         where = (

@@ -1,19 +1,26 @@
 """The table that `torchflops devices` prints."""
 
-from torchflops.analysis.hardware import identify, known_hardware
-from torchflops.analysis.render.layout import Block, Data, Line, grid
-from torchflops.trace import Gpu
+from torchflops.analysis.devices.hardware import identify, known_hardware
+from torchflops.analysis.render.blocks import Block, Line, grid
+from torchflops.analysis.reports import fields as f
+from torchflops.analysis.reports.fields import Field
+from torchflops.analysis.reports.views.sheet import Row
+from torchflops.names import PRECISIONS
+from torchflops.trace.metadata import Gpu
 
-_SHOWN = {
-    **{f"cuda_core_{each}_tflops": each for each in ("fp64", "fp32")},
-    **{
-        f"tensor_core_{each}_tflops": f"{each}*"
-        for each in ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8")
-    },
-}
+_COLUMNS = [
+    Field("model", f.TEXT, "model", "The name that --hardware takes"),
+    Field("sm_count", f.INTEGER, "SMs", "Streaming multiprocessors, or compute units"),
+    Field("bandwidth_gbs", f.BANDWIDTH, "GB/s", "Memory bandwidth"),
+    *(Field(f"cuda_core_{each}_tflops", f.RATE, each, "The peak on the CUDA cores") for each in ("fp64", "fp32")),
+    *(
+        Field(f"tensor_core_{each}_tflops", f.RATE, f"{each}*", "The dense peak on the tensor cores")
+        for each in PRECISIONS
+    ),
+]
 
 
-def device_rows(installed: list[Gpu]) -> list[Data]:
+def device_rows(installed: list[Gpu]) -> list[Row]:
     present = [identify(gpu) for gpu in installed]
     pairs = sorted({pair for each in known_hardware() for pair in each.tflops})
     return [
@@ -31,13 +38,7 @@ def device_blocks(installed: list[Gpu], cpu: str) -> list[Block]:
 
     return [
         Line("Dense peaks in TFLOP/s; * on tensor cores; - absent or unknown", style="heading"),
-        grid(
-            device_rows(installed),
-            f"model sm_count bandwidth_gbs {' '.join(_SHOWN)}",
-            sm_count="SMs",
-            bandwidth_gbs="GB/s",
-            **_SHOWN,
-        ),
+        grid(device_rows(installed), _COLUMNS),
         Line("This machine", style="heading"),
         *(Line(described(gpu), f"GPU {gpu.index}") for gpu in installed),
         *([] if installed else [Line("none that NVIDIA's driver lists", "GPU")]),

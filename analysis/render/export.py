@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from torchflops.analysis.views import to_records, values_of
-from torchflops.columns import Coded, Column, Table
+from torchflops.analysis.reports.fields import Quantity
+from torchflops.analysis.reports.views.sheet import Sheet
+from torchflops.columns import Coded, Column, Table, values_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _ROWS_AT_A_TIME = 8192
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
-_INTEGERS = ("step", "rank", "batch", "m", "n", "k", "threads", "correlation", "stream", "bytes", "repeats")
-_RATES_AND_TIMES = ("tflops", "_pct", "_us", "gbs", "speedup", "rel_error", "_mhz", "_w", "_over_model")
 
 
 def _pieces(table: Table) -> Iterator[Table]:
@@ -50,7 +49,7 @@ def json_chunks(table: Table) -> Iterator[str]:
     """A list of records."""
     yield "["
     for index, piece in enumerate(_pieces(table)):
-        yield "," * bool(index) + msgspec.json.encode(to_records(piece), enc_hook=_plain)[1:-1].decode()
+        yield "," * bool(index) + msgspec.json.encode(piece.records(), enc_hook=_plain)[1:-1].decode()
     yield "]\n"
 
 
@@ -62,14 +61,14 @@ def _plain(value: np.generic) -> Any:
     return value.item()
 
 
-def to_frame(table: Table) -> pd.DataFrame:
+def to_frame(sheet: Sheet) -> pd.DataFrame:
     """Counts are nullable integers, or Python integers where their sum would not fit 64 bits."""
     import pandas as pd
 
-    def series(name: str, column: Column) -> Any:
-        if name.endswith(_RATES_AND_TIMES):
+    def series(quantity: Quantity, column: Column) -> Any:
+        if quantity.type is float:
             return np.array(column.tolist() if isinstance(column, Coded) else column, float)
-        if name.endswith(("flops", "_bytes")) or name in _INTEGERS or (name == "device" and "stream" in table.columns):
+        if quantity.type is int and quantity.nullable:
             values = np.array(column.array() if isinstance(column, Coded) else column)
             missing = pd.isna(values)
             values[missing] = 0
@@ -80,4 +79,4 @@ def to_frame(table: Table) -> pd.DataFrame:
             return pd.Series(list(column.values)).take(column.codes).reset_index(drop=True)
         return pd.Series(column).infer_objects()
 
-    return pd.DataFrame({name: series(name, column) for name, column in table.columns.items()})
+    return pd.DataFrame({field.name: series(field.quantity, column) for field, column in sheet.columns.items()})

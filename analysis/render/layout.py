@@ -1,105 +1,51 @@
-"""What the default report says, as blocks that the terminal, the page and a notebook each show in their way."""
+"""What the default report and a view say, as blocks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
 
-from torchflops.analysis.render.formatting import cell, percent, scaled, significant, size, time
-from torchflops.analysis.views import to_records
-from torchflops.errors import counted
+from torchflops.analysis.metrics.utilisation import TypicalStep
+from torchflops.analysis.render.bench_layout import bench_blocks
+from torchflops.analysis.render.blocks import Block, Line, grid, precision_grid
+from torchflops.analysis.reports.findings import RankedFinding
+from torchflops.analysis.reports.formatting import percent, scaled, significant, size, time
+from torchflops.analysis.reports.records import Coverage, DeviceRecord, JobRecord, Summary, Totals
+from torchflops.analysis.reports.results import Results
+from torchflops.analysis.reports.views.sheet import View
+from torchflops.analysis.reports.views.steps import STEP_VIEW
+from torchflops.errors import plural
+from torchflops.trace.metadata import Observed
 
-if TYPE_CHECKING:
-    from torchflops.analysis.report import Report
-
-Data = dict[str, Any]
-TOP_FINDINGS = 3
-_BOUNDS: dict[str | None, str] = {"unknown": ">= ", "upper_bound": "<= "}
-
-
-@dataclass(frozen=True)
-class Line:
-    text: str
-    lead: str = ""
-    style: Literal["plain", "heading", "warning"] = "plain"
+_TOP_FINDINGS = 3
 
 
-@dataclass(frozen=True)
-class Grid:
-    rows: list[Data]
-    columns: list[str]
-    titles: dict[str, str] = field(default_factory=dict)
-
-    def cell(self, row: Data, column: str) -> str:
-        """A count that is only a bound says so."""
-        bounded = column == "flops" and row.get(column)
-        return _BOUNDS.get(row.get("flops_basis") if bounded else None, "") + cell(column, row.get(column))
-
-    def is_text(self, column: str) -> bool:
-        return any(isinstance(row.get(column), str) for row in self.rows)
-
-
-Block = Line | Grid
-
-READING_COLUMNS = {
-    "precision": "unit precision tflops peak_tflops peak_pct speedup flops duration_us time_pct",
-    "op": "op calls flops duration_us time_pct tflops tflops_with_helpers peak_pct gbs",
-    "shape": "op shape precision unit calls duration_us tflops tflops_with_helpers peak_pct gbs",
-    "kernel": "kernel unit precision launches duration_us time_pct tflops peak_pct gbs",
-    "launch": "launch kernel op shape unit precision flops duration_us tflops peak_pct",
-    "label": "label flops duration_us time_pct forward_us backward_us optimizer_us tflops peak_pct",
-    "module": "module flops duration_us time_pct forward_us backward_us optimizer_us tflops peak_pct",
-    "phase": "phase flops duration_us time_pct tflops peak_pct",
-    "step": "step flops step_us unprofiled_step_us forward_us backward_us optimizer_us idle_us mfu_pct hfu_pct",
-    "rank": "rank host flops compute_us exposed_communication_us tflops peak_pct peak_allocated_bytes",
-    "category": "category launches busy_us time_pct flops tflops bytes gbs",
-    "gap": "shape precision duration_us at_peak_us clock_us memory_us padding_us wave_us helpers_us remainder_us",
-    "counters": (
-        "kernel unit precision launches counted_flops model_flops flops_basis counted_over_model duration_us bytes"
-    ),
-    "bench": "rank device experiment precision unit m n k threads tflops peak_pct median_us spread_pct rel_error",
-}
-
-
-def grid(rows: list[Data], columns: str, **titles: str) -> Grid:
-    """Without the columns that are empty."""
-    names = columns.split() + ["uncounted_us"] * any(row.get("uncounted_us") for row in rows)
-    if "uncounted_us" in names:
-        titles["flops_pct"] = "of counted FLOPs"
-    return Grid(
-        rows, [name for name in names if name == names[0] or any(row.get(name) is not None for row in rows)], titles
-    )
-
-
-def report_blocks(summary: Data, findings: int = TOP_FINDINGS) -> list[Block]:
+def report_blocks(results: Results, with_findings: bool = True) -> list[Block]:
+    summary = results.summary
     blocks: list[Block] = [Line(_heading(summary), style="heading")]
     if not summary["totals"]["launches"] and not summary["bench"]:
         return [*blocks, Line("Nothing that computes ran in this trace.")]
     if summary["bench"]:
-        from torchflops.analysis.render.bench_layout import bench_blocks
-
-        blocks += bench_blocks(summary)
+        blocks += bench_blocks(summary["bench"], summary["precision"])
     else:
-        blocks += [*_precision_table(summary), *_facts(summary)]
-    return [*blocks, *_missing_peaks(summary), *finding_lines(summary["findings"], findings)]
+        blocks += [*_precision_table(summary), *_facts(summary, results.observed)]
+    return [*blocks, *_missing_peaks(summary), *_finding_lines(summary["findings"] * with_findings)]
 
 
-def view_blocks(report: "Report", view: str, most: int) -> list[Block]:
-    table = report.table(view)
-    blocks: list[Block] = [grid(to_records(table[: most or None]), READING_COLUMNS[view])]
+def view_blocks(results: Results, view: View, most: int) -> list[Block]:
+    table = view.build(results)
+    blocks: list[Block] = [grid(table[: most or None].rows(), view.shown)]
     if not len(table):
-        blocks = [Line(f"This trace has nothing to show by {view}.")]
+        blocks = [Line(f"This trace has nothing to show by {view.name}.")]
     elif 0 < most < len(table):
         blocks.append(Line(f"{len(table) - most:,} more rows with --top 0 or --format csv"))
-    if view == "step" and report.summary["steps"]:
-        blocks += step_lines(report.summary["steps"])
+    if view is STEP_VIEW and (step := results.summary["steps"]):
+        blocks += _step_lines(step)
     return blocks
 
 
-def _heading(summary: Data) -> str:
-    def described(device: Data) -> str:
+def _heading(summary: Summary) -> str:
+    def described(device: DeviceRecord) -> str:
         name = device["name"] if device["count"] == 1 else f"{device['count']} x {device['name']}"
         if device["threads"] and not summary["bench"]:
-            name += f", {counted(device['threads'], 'thread')}"
+            name += f", {plural(device['threads'], 'thread')}"
         if device["peaks_measured"]:
             return f"{name} (against measured ceilings)"
         return (
@@ -113,7 +59,7 @@ def _heading(summary: Data) -> str:
     )
 
 
-def _precision_table(summary: Data) -> Iterator[Block]:
+def _precision_table(summary: Summary) -> Iterator[Block]:
     rows = [
         row
         for row in summary["precision"]
@@ -126,19 +72,15 @@ def _precision_table(summary: Data) -> Iterator[Block]:
             else "No products, convolutions or other counted arithmetic ran."
         )
         return
-    columns = (
-        "device " * (len({row["device"] for row in rows}) > 1)
-        + "unit precision tflops peak_tflops peak_pct speedup flops_pct time_pct"
-    )
-    measured = {"peak_tflops": "measured peak"} if any(each["peaks_measured"] for each in summary["devices"]) else {}
-    yield grid(rows, columns, speedup="vs fp32" if rows[0]["unit"] == "cpu" else "vs CUDA-core fp32", **measured)
+    measured = any(each["peaks_measured"] for each in summary["devices"])
+    yield precision_grid(rows, rows[0]["unit"] == "cpu", len({row["device"] for row in rows}) > 1, measured)
 
 
-def _facts(summary: Data) -> Iterator[Line]:
+def _facts(summary: Summary, observed: Observed) -> Iterator[Line]:
     totals, on_gpu = summary["totals"], any(device["is_gpu"] for device in summary["devices"])
     yield Line(_work(totals, on_gpu, summary["job"]), "Work")
     if step := summary["steps"]:
-        yield from step_lines(step)
+        yield from _step_lines(step)
     if job := summary["job"]:
         slowest = (
             f"; rank {job['slowest_rank']} computes longest, {job['slowest_over_median']:.2f}x the median"
@@ -172,17 +114,17 @@ def _facts(summary: Data) -> Iterator[Line]:
     yield from _coverage(summary["coverage"], "GPU" if on_gpu else "operator")
     memory, clocks = summary["memory"], summary["clocks"]
     kinds = {
-        "peak_allocated_bytes": "allocated",
-        "peak_reserved_bytes": "used" if summary["source"] == "ncu" else "reserved",
+        "allocated": memory["peak_allocated_bytes"],
+        "reserved" if observed.allocator else "used": memory["peak_reserved_bytes"],
     }
-    if peaks := [f"{size(memory[key])} {kind}" for key, kind in kinds.items() if memory[key]]:
+    if peaks := [f"{size(amount)} {kind}" for kind, amount in kinds.items() if amount]:
         yield Line("peak " + ", ".join(peaks), "Memory")
     if clocks["sm_clock_mhz"]:
         power = f", {clocks['power_w']:.0f} W" if clocks["power_w"] else ""
         yield Line(f"{clocks['sm_clock_mhz']:,.0f} MHz{power}, throttled by: {clocks['throttle']}", "Clock")
 
 
-def _work(totals: Data, on_gpu: bool, job: Data | None) -> str:
+def _work(totals: Totals, on_gpu: bool, job: JobRecord | None) -> str:
     at_least = {"unknown": "at least ", "upper_bound": "at most "}.get(totals["flops_basis"], "")
     flops = "unknown FLOPs" if totals["flops"] is None else f"{at_least}{scaled(totals['flops'])}FLOP"
     text = f"{flops} in {time(totals['busy_us'])} of {'GPU' if on_gpu else 'operator'} time"
@@ -192,13 +134,13 @@ def _work(totals: Data, on_gpu: bool, job: Data | None) -> str:
             text += f", {significant(totals['tflops_with_copies'])} with host copies"
     if totals["wall_tflops"]:
         text += (
-            f", {significant(totals['wall_tflops'])}{' aggregate' if job else ''} over {time(totals['wall_us'])} of "
-            "wall time"
+            f", {significant(totals['wall_tflops'])}{' aggregate' if job else ''} over "
+            f"{time(totals['wall_us'] or 0)} of wall time"
         )
     return text
 
 
-def step_lines(step: Data) -> Iterator[Line]:
+def _step_lines(step: TypicalStep) -> Iterator[Line]:
     text = f"{step['count']}, median {time(step['step_us'])}"
     if step["unprofiled_step_us"]:
         text += (
@@ -211,14 +153,14 @@ def step_lines(step: Data) -> Iterator[Line]:
     else:
         bound = "at most " * (step["flops_basis"] == "upper_bound")
         yield Line(
-            f"{bound}{significant(step['mfu_pct'])}%, HFU {significant(step['hfu_pct'])}%, of "
-            f"{significant(step['mfu_peak_tflops'])} TFLOP/s{' over all GPUs' * (step['devices'] > 1)} "
+            f"{bound}{significant(step['mfu_pct'])}%, HFU {significant(step['hfu_pct'] or 0)}%, of "
+            f"{significant(step['mfu_peak_tflops'] or 0)} TFLOP/s{' over all GPUs' * (step['devices'] > 1)} "
             f"({step['mfu_peak']}); {step['mfu_convention']}",
             "MFU",
         )
 
 
-def _coverage(coverage: Data, what: str) -> Iterator[Line]:
+def _coverage(coverage: Coverage, what: str) -> Iterator[Line]:
     if coverage["counted_pct"] is None:
         return
     bounded = f", {percent(coverage['upper_bound_pct'])} as an upper bound" if coverage["upper_bound_pct"] else ""
@@ -227,7 +169,7 @@ def _coverage(coverage: Data, what: str) -> Iterator[Line]:
         yield Line(f"{percent(each['time_pct'])} {each['reason']}: {each['remedy']}", " ")
 
 
-def _missing_peaks(summary: Data) -> Iterator[Line]:
+def _missing_peaks(summary: Summary) -> Iterator[Line]:
     busy = {row["device"] for row in summary["precision"] if row["flops"]}
     for device in summary["devices"]:
         if not device["peaks"] and device["name"] in busy:
@@ -239,9 +181,9 @@ def _missing_peaks(summary: Data) -> Iterator[Line]:
             )
 
 
-def finding_lines(findings: list[Data], most: int) -> Iterator[Line]:
+def _finding_lines(findings: list[RankedFinding]) -> Iterator[Line]:
     """A rate above the peak casts doubt on the rest, so it is always shown."""
-    if shown := [each for index, each in enumerate(findings) if index < most or each["kind"] == "above_peak"]:
+    if shown := [each for index, each in enumerate(findings) if index < _TOP_FINDINGS or each["kind"] == "above_peak"]:
         more = f"; {len(findings) - len(shown)} more with --format json" if len(findings) > len(shown) else ""
         yield Line(f"Findings (savings are estimates{more})", style="heading")
     for number, each in enumerate(shown, 1):

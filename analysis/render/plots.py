@@ -1,11 +1,9 @@
 """Pictures of a report. Colours are Okabe and Ito's, and a marker or a label always says the same as the colour."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import matplotlib
 import numpy as np
@@ -13,17 +11,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, NullLocator
 
-from torchflops.analysis import views
-from torchflops.analysis.ledger import summed, tflops
-from torchflops.analysis.overview import judged_rows
-from torchflops.analysis.render.formatting import percent, significant, time
-from torchflops.columns import Table
+from torchflops.analysis.join.tables import Ledger
+from torchflops.analysis.metrics.ledger import judged_rows, summed, tflops
+from torchflops.analysis.reports.formatting import percent, significant, time
+from torchflops.analysis.reports.results import Results
+from torchflops.analysis.reports.views.bench import bench_results
+from torchflops.columns import Array
 from torchflops.errors import TorchflopsError, printable
 from torchflops.files import atomic
 from torchflops.names import PLOTS, PRECISIONS, UNIT_TITLES
-
-if TYPE_CHECKING:
-    from torchflops.analysis.report import Report
 
 _COLOURS = ("#000000", "#D55E00", "#E69F00", "#56B4E9", "#0072B2", "#009E73", "#8C6D00", "#CC79A7")
 _STYLES = dict(zip(PRECISIONS, zip(_COLOURS, "Ds^voP*X", strict=True), strict=True))
@@ -46,7 +42,7 @@ class NothingToPlotError(TorchflopsError):
     """The trace lacks what this picture shows."""
 
 
-def draw(report: Report, kind: str) -> Figure:
+def draw(results: Results, kind: str) -> Figure:
     if kind not in PLOTS:
         raise TorchflopsError(f"unknown plot {kind!r}; choose from {', '.join(PLOTS)}")
     with matplotlib.rc_context(_SETTINGS):
@@ -54,8 +50,8 @@ def draw(report: Report, kind: str) -> Figure:
         axes = figure.add_axes(
             (0.11, 0.12, 0.62, 0.79) if kind in ("roofline", "sizes", "threads") else (0.27, 0.12, 0.69, 0.79)
         )
-        subject = _DRAWERS[kind](report, axes)
-        devices = printable(", ".join(device["name"] for device in report.summary["devices"]))
+        subject = _DRAWERS[kind](results, axes)
+        devices = printable(", ".join(device["name"] for device in results.summary["devices"]))
         axes.set_title(
             f"{subject}: {devices if len(devices) < 50 else devices[:49] + '…'}", loc="left", fontweight="bold"
         )
@@ -79,7 +75,7 @@ def _name(unit: str, precision: str) -> str:
     return f"{precision} {UNIT_TITLES.get(unit, unit)}"
 
 
-def _series(table: Table) -> dict[tuple[Any, ...], Table]:
+def _series(table: Ledger) -> dict[tuple[Any, ...], Ledger]:
     """By unit, precision and peak, the highest peak first."""
     keys = list(zip(table.unit.tolist(), table.precision.tolist(), table.peak.tolist(), strict=True))
     ordered = sorted(set(keys), key=lambda key: (-(key[2] or 0), key[:2]))
@@ -123,8 +119,8 @@ def _finish(axes: Axes, x: str, log: bool = True) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1.0, 1.0), frameon=False, fontsize=8, handletextpad=0.4)
 
 
-def _roofline(report: Report, axes: Axes) -> str:
-    ledger = judged_rows(report.job.summary.ledger)
+def _roofline(results: Results, axes: Axes) -> str:
+    ledger = judged_rows(results.ledger)
     table = summed(
         ledger[(ledger.math_ns > 0) & (ledger.bytes > 0)], "unit", "precision", "peak", "op", "shape", "kernel"
     )
@@ -151,16 +147,19 @@ def _roofline(report: Report, axes: Axes) -> str:
     return "Roofline"
 
 
-def _sizes(report: Report, axes: Axes) -> str:
-    ledger = report.job.summary.ledger
+def _sides_of_squares(table: Ledger) -> Array:
+    return table.gemm.map(lambda gemm: gemm and (gemm.flops / 2) ** (1 / 3)).array(float)
+
+
+def _sizes(results: Results, axes: Axes) -> str:
+    ledger = results.ledger
     table = summed(ledger[(ledger.math_ns > 0) & ledger.gemm.test(bool)], "unit", "precision", "peak", "gemm")
     if not len(table):
         raise NothingToPlotError("throughput against size needs GEMMs with recorded shapes, and this trace has none")
-    square = table.gemm.test(lambda gemm: gemm.m == gemm.n == gemm.k and gemm.batch == 1).all()
+    square = table.gemm.test(lambda gemm: gemm and gemm.m == gemm.n == gemm.k and gemm.batch == 1).all()
     table = table[np.argsort(-table.duration_ns)[:_MOST_POINTS]]
-    table = table.assign(size=table.gemm.map(lambda gemm: (gemm.flops / 2) ** (1 / 3)).array(float))
-    for key, rows in _series(table[np.argsort(table.size)]).items():
-        colour = _points(axes, key, rows.size, tflops(rows), joined=square)
+    for key, rows in _series(table[np.argsort(sizes := _sides_of_squares(table))]).items():
+        colour = _points(axes, key, _sides_of_squares(rows), tflops(rows), joined=bool(square))
         if key[2]:
             axes.axhline(key[2], color=colour, linewidth=1, linestyle="--", zorder=1)
     _finish(
@@ -169,13 +168,13 @@ def _sizes(report: Report, axes: Axes) -> str:
         + ("" if square else " with the same FLOPs")
         + "; dashes are peaks" * any(table.peak.values),
     )
-    low, high = np.log2(table.size.min()), np.log2(table.size.max())
+    low, high = np.log2(sizes.min()), np.log2(sizes.max())
     axes.set_xticks(2.0 ** np.arange(np.floor(low + 1e-6), np.ceil(high - 1e-6) + 1, 1 + (high - low) // 9))
     return "Throughput against size"
 
 
-def _threads(report: Report, axes: Axes) -> str:
-    rows = [row for row in (report.summary["bench"] or {}).get("results", ()) if row.get("speedup")]
+def _threads(results: Results, axes: Axes) -> str:
+    rows = [row for row in bench_results(results) if row.get("speedup")]
     if not rows:
         raise NothingToPlotError("thread scaling needs a trace from `torchflops bench --threads 1,2,...`")
     rows = [row for row in rows if all(row[name] == rows[0][name] for name in ("cache", "mode", "layout"))]
@@ -213,8 +212,8 @@ def _bars(
     return bars
 
 
-def _units(report: Report, axes: Axes) -> str:
-    rows = [row for row in views.to_records(report.table("precision")) if row["tflops"] or row["flops"] is None]
+def _units(results: Results, axes: Axes) -> str:
+    rows = [row for row in results.summary["precision"] if row["tflops"] or row["flops"] is None]
     if not any(row["tflops"] for row in rows):
         raise NothingToPlotError("this trace has no counted arithmetic to compare units by")
     peaks = [row["peak_tflops"] or 0 for row in rows]
@@ -235,8 +234,8 @@ def _units(report: Report, axes: Axes) -> str:
     return "Throughput by unit"
 
 
-def _time(report: Report, axes: Axes) -> str:
-    summary = report.summary
+def _time(results: Results, axes: Axes) -> str:
+    summary = results.summary
     if any(part["gap"] == "at peak" for part in summary["gap"]):
         parts = [(each["gap"], each["time_us"], each["time_pct"]) for each in summary["gap"]]
     else:
@@ -260,6 +259,6 @@ def _time(report: Report, axes: Axes) -> str:
     return "Where the time went"
 
 
-_DRAWERS: dict[str, Callable[[Report, Axes], str]] = dict(
+_DRAWERS: dict[str, Callable[[Results, Axes], str]] = dict(
     zip(PLOTS, (_roofline, _sizes, _units, _threads, _time), strict=True)
 )

@@ -3,8 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from torchflops.analysis.render.formatting import title
-from torchflops.analysis.render.layout import Block, Grid, Line
+from torchflops.analysis.render.blocks import Block, Grid, Line
 from torchflops.errors import printable
 
 _LEAD = 10
@@ -42,9 +41,7 @@ def _paragraph(line: Line, width: int) -> list[str]:
 
 
 def _table(grid: Grid, width: int) -> Iterator[str]:
-    columns = [
-        [grid.titles.get(name) or title(name), *(grid.cell(row, name) for row in grid.rows)] for name in grid.columns
-    ]
+    columns = [[field.heading, *(grid.cell(row, field) for row in grid.rows)] for field in grid.columns]
     is_text = list(map(grid.is_text, grid.columns))
     widths = [min(max(map(len, column)), _WIDEST) for column in columns]
     # Names give way before numbers do.

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from torchflops.analysis.hardware import Hardware
+from torchflops.analysis.devices.hardware import Hardware
 from torchflops.benchmark import gemm
 from torchflops.benchmark.runner import Runner, seconds_per_call
 from torchflops.capture.regions import region
-from torchflops.trace import BenchCase
+from torchflops.trace.metadata import BenchCase
 
 _TILES = ((128, 256), (256, 128))
 _WAVES = (1, 2, 4)

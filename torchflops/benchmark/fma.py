@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from torchflops.capture.regions import region
-from torchflops.trace import BenchCase
+from torchflops.trace.metadata import BenchCase
 
 _CHAINS_PER_BLOCK = 2048  # 8 independent ones in each of 256 threads
 _BLOCKS_PER_SM = 16

@@ -9,9 +9,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from torchflops.analysis.render.formatting import size
+from torchflops.analysis.reports.formatting import size
 from torchflops.benchmark.plan import EIGHT_BIT
-from torchflops.trace import BenchCase
+from torchflops.trace.metadata import BenchCase
 
 # The inputs' type, the output's, and a relative error that is well above what rounding explains.
 _TYPES = {

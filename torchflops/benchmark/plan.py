@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
+from torchflops.analysis.metrics.ledger import summed
+from torchflops.api import analyze
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
 from torchflops.names import check_precision
-from torchflops.trace import BenchCase
+from torchflops.trace.metadata import BenchCase
 
 Choices = str | int | Iterable[Any] | None
 
@@ -64,10 +66,8 @@ def parse_shape(shape: Any) -> Shape:
 
 
 def heaviest_shapes(trace: StrPath) -> list[Shape]:
-    from torchflops.analysis.ledger import summed
-    from torchflops.analysis.report import analyze
 
-    ledger = analyze(trace).job.summary.ledger
+    ledger = analyze(trace).results.ledger
     gemms = summed(ledger[ledger.gemm.test(bool) & (ledger.math_ns > 0)], "gemm", "layout")
     if not len(gemms):
         raise TorchflopsError(f"{trace} holds no GEMM with a recorded shape")
@@ -75,6 +75,7 @@ def heaviest_shapes(trace: StrPath) -> list[Shape]:
     return [
         Shape(g.m, g.n, g.k, g.batch, layout)
         for g, layout in zip(gemms.gemm.tolist(), gemms.layout.tolist(), strict=True)
+        if g
     ]
 
 

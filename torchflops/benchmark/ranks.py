@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torchflops.benchmark import gemm
 from torchflops.benchmark.runner import BURST, Runner, wait_for
 from torchflops.launcher import Place
-from torchflops.trace import BenchCase
+from torchflops.trace.metadata import BenchCase
 
 
 @contextmanager

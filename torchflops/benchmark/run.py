@@ -1,5 +1,6 @@
 """`bench`: plans the cases, runs them, saves the trace, and returns its analysis."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable
@@ -9,11 +10,12 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from torchflops.analysis.device_file import device_file_text
-from torchflops.analysis.hardware import choose_hardware
-from torchflops.analysis.job import Job
-from torchflops.analysis.report import Report, report_on
-from torchflops.analysis.summary import Summary
+from torchflops.analysis.devices.choice import choose_hardware
+from torchflops.analysis.devices.device_file import device_file_text
+from torchflops.analysis.metrics.digest import Digest
+from torchflops.analysis.metrics.job import Job
+from torchflops.analysis.reports.views.bench import bench_results
+from torchflops.api import Report, report_on
 from torchflops.benchmark import gemm, plan, ranks
 from torchflops.benchmark.ceilings import ceiling_tasks, measured_hardware
 from torchflops.benchmark.plan import Choices
@@ -21,12 +23,12 @@ from torchflops.benchmark.runner import Runner
 from torchflops.capture.machine import blas_name, process_facts
 from torchflops.capture.saving.assembly import described, joined
 from torchflops.capture.session import check_no_profiler
-from torchflops.errors import TorchflopsError, WrongResultError, counted
+from torchflops.errors import TorchflopsError, WrongResultError, plural
 from torchflops.files import StrPath, checked_output, write_text
 from torchflops.launcher import Place, this_place, trace_path
-from torchflops.parquet import write_parquet
-from torchflops.sources import Progress
+from torchflops.readers.opened import Progress
 from torchflops.trace import Trace
+from torchflops.trace.parquet import write_parquet
 
 # A size that the user named may take this many budgets for one product; one that we chose, only one.
 _PATIENCE_FOR_NAMED_SIZES = 40
@@ -108,10 +110,11 @@ def bench(
             raise
         report = report_on(_save(runner, devices, place, output, overwrite, []), str(output), peaks)
         if place.world_size > 1:
-            report = report.of_job(Job(Summary.merged(ranks.from_all_ranks(report.job.summary)), [], None))
-    results = report.summary["bench"]["results"]
+            job = Job(Digest.merged(ranks.from_all_ranks(report.results.job.digest)), [], None)
+            report = Report(dataclasses.replace(report.results, job=job), report.inputs)
+    results = bench_results(report.results)
     if wrong := sum(row["wrong"] for row in results):
-        raise WrongResultError(f"{counted(wrong, 'case')} gave a wrong result", report)
+        raise WrongResultError(f"{plural(wrong, 'case')} gave a wrong result", report)
     if device_file:
         if not (measured := measured_hardware(results, devices[0])).tflops:
             reason = next((row["skipped"] for row in results if row["skipped"]), "no product had a known unit")
@@ -129,7 +132,7 @@ def _devices(choices: Choices, place: Place) -> list[str]:
             raise TorchflopsError(f"unknown device {name!r}; choose cpu, cuda, cuda:N or both")
         name = f"cuda:{place.local_rank % max(gpus, 1)}" if name == "cuda" else name
         if name != "cpu" and int(name.partition(":")[2]) >= gpus:
-            raise TorchflopsError(f"there is no {name}: torch sees {counted(gpus, 'GPU')}")
+            raise TorchflopsError(f"there is no {name}: torch sees {plural(gpus, 'GPU')}")
         devices.append(name)
     return list(dict.fromkeys(devices))
 

@@ -17,7 +17,8 @@ from torchflops.capture.observers.observer import Observer
 from torchflops.capture.profiles import trace_of_results
 from torchflops.capture.saving.enrichment import with_samples
 from torchflops.capture.session import Session
-from torchflops.trace import BenchCase, Trace
+from torchflops.trace import Trace
+from torchflops.trace.metadata import BenchCase
 
 BURST = 10
 SUSTAINED_S = 2.0

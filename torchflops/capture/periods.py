@@ -17,7 +17,7 @@ class Periods:
     def __init__(self, spool: Spool, observers: Observers) -> None:
         self.gpu_may_be_stuck = False
         self._spool, self._budget = spool, observers.budget
-        self._profiler = Observer("The recording is partial: torch's profiler failed", spool.facts.gaps)
+        self._profiler = Observer("The recording is partial: torch's profiler failed", spool.facts.omissions)
         self._clocks = Observer(clocks.LOSS, spool.facts.notes)
         self._session: Session | None = None
         self._samples: list[dict[str, Any]] = []

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch.autograd import DeviceType
 
 from torchflops.capture.machine import process_facts
@@ -18,13 +19,14 @@ from torchflops.capture.saving.assembly import described
 from torchflops.capture.saving.details import details_of
 from torchflops.capture.saving.enrichment import with_details
 from torchflops.capture.saving.spool import export
-from torchflops.columns import Table
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
-from torchflops.kineto.reader import read_kineto
 from torchflops.launcher import this_place, trace_path
-from torchflops.parquet import write_parquet
-from torchflops.trace import Gpu, Trace
+from torchflops.readers.kineto.reader import read_kineto
+from torchflops.trace import Trace
+from torchflops.trace.events import Events
+from torchflops.trace.metadata import OWN_PROFILE, Gpu
+from torchflops.trace.parquet import write_parquet
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]")
 _PYTHON_FRAME = re.compile(r"nn\.Module: |<built-in |.*\(\d+\): ")
@@ -72,12 +74,12 @@ def trace_of_profile(profile: Any) -> Trace:
 def trace_handler(path: StrPath | None = None, *, overwrite: bool = False) -> Callable[[Any], None]:
     """For torch.profiler's `on_trace_ready`: keeps every cycle in one Parquet trace."""
     output = trace_path(path, this_place(), stem="torchflops", overwrite=overwrite)
-    cycles: list[Table] = []
+    cycles: list[Events] = []
 
     def save(profile: Any) -> None:
         trace = trace_of_profile(profile)
         replacing = overwrite or bool(cycles)
-        cycles[:] = [Table.concat([*cycles, trace.events])]
+        cycles[:] = [Events.concat([*cycles, trace.events])]
         write_parquet(Trace(cycles[0], trace.metadata), output, overwrite=replacing)
 
     return save
@@ -147,7 +149,7 @@ def _as_chrome_events(results: Any) -> Iterator[dict[str, Any]]:
 
 
 def _completed(trace: Trace, results: Any) -> Trace:
-    return Trace(with_details(trace.events, details_of(results)), trace.metadata)
+    return Trace(with_details(trace.events, details_of(results)), replace(trace.metadata, observed=OWN_PROFILE))
 
 
 def _visible_gpus() -> list[Gpu]:

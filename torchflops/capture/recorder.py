@@ -20,7 +20,7 @@ from torchflops.capture.session import end_inherited_session
 from torchflops.capture.steps.finder import StepFinder
 from torchflops.capture.watchdog import Watchdog
 from torchflops.capture.window import MANUAL, OPTIMIZER, Window
-from torchflops.errors import counted
+from torchflops.errors import plural
 
 running: list["Recorder"] = []
 
@@ -230,7 +230,7 @@ class Recorder:
             self._client.on_pause(self._observers.budget.calls)
         self._periods.stop()
         self._observers.detach_from_program()
-        self._spool.facts.gaps += filter(None, [why_partial, self._why_empty(), self._late_environment()])
+        self._spool.facts.omissions += filter(None, [why_partial, self._why_empty(), self._late_environment()])
         describe = Observer("The trace lacks its steps and the process's details", self._spool.facts.notes)
         describe.guarded(self._describe)(program_ended)
         self._client.deliver(self._spool, why_partial)
@@ -255,7 +255,7 @@ class Recorder:
         if self.window.delay:
             return f"{never_opened}. Use a shorter --delay."
         if steps := self.steps.series.number:
-            return f"{never_opened}, after {counted(steps, 'step')}. Skip fewer."
+            return f"{never_opened}, after {plural(steps, 'step')}. Skip fewer."
         if self.steps.source == OPTIMIZER:
             return f"{never_opened}: it has an optimizer that never stepped. Use --steps-from module."
         return f"{never_opened}: no step was found. Use --delay and --seconds, or call recording.step()."

@@ -21,7 +21,7 @@ from torchflops.capture.window import DEFAULT_MAX_OPS, MANUAL, Window
 from torchflops.errors import TorchflopsError, TorchflopsWarning, say
 from torchflops.files import StrPath
 from torchflops.launcher import chosen_output, rank_path, this_place, trace_path
-from torchflops.parquet import write_parquet
+from torchflops.trace.parquet import write_parquet
 
 _NOTICEABLE_CALLS = 20_000  # saving these takes half a second
 
@@ -147,7 +147,7 @@ class _Block:
         plan, facts = self.plan, spool.facts
         place = family.place_of(plan, facts, self._is_root)
         if self._is_root and place.world_size == 1 and (others := family.relatives(plan)):
-            facts.gaps.append(family.note_of_relatives(others))
+            facts.omissions.append(family.note_of_relatives(others))
         if not self._knows_place:
             self.path = rank_path(plan.output, place)
         trace = family.placed(assembled(spool.folder, facts), plan, facts, place, (plan.began_s, time.time()))

@@ -1,6 +1,5 @@
 """Declares work that no operator describes."""
 
-import operator
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from torchflops import markers
 from torchflops.capture.processes.startup import on_work
 from torchflops.errors import TorchflopsError
-from torchflops.names import check_precision, check_unit
+from torchflops.names import check_precision, check_unit, declared_count
 
 
 @contextmanager
@@ -38,8 +37,6 @@ def region(
 
 def _amount(name: str, value: float) -> int:
     try:
-        if (amount := round(value) if isinstance(value, float) else operator.index(value)) >= 0:
-            return amount
+        return declared_count(value)
     except (TypeError, ValueError, OverflowError):
-        pass
-    raise TorchflopsError(f"a region's {name} must be a number that is not negative, not {value!r}")
+        raise TorchflopsError(f"a region's {name} must be a number that is not negative, not {value!r}") from None

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from torchflops.analysis.kernels import signature
-from torchflops.columns import Table, indices
+from torchflops.analysis.devices.kernels import signature
+from torchflops.columns import indices
 from torchflops.counting.ncu import Filter
-from torchflops.errors import TorchflopsError, counted
-from torchflops.sources import read_trace
+from torchflops.errors import TorchflopsError, plural
+from torchflops.readers.opening import read_trace
 from torchflops.trace import Trace
+from torchflops.trace.events import Events
+from torchflops.trace.metadata import COUNTED_PROFILE
 
 
 def is_python(command: list[str]) -> bool:
@@ -46,15 +48,15 @@ def with_counters(recording: Trace, counts: Trace, only: Filter) -> Trace:
     twins, readings = np.array(pairs, np.int64).reshape(-1, 2).T
     notes = [*recording.metadata.notes, *counts.metadata.notes]
     if unpaired := len(measured) - len(pairs):
-        notes.append(
-            f"Left out: {counted(unpaired, 'counted launch', 'counted launches')} that the recorded run lacks."
-        )
+        notes.append(f"Left out: {plural(unpaired, 'counted launch', 'counted launches')} that the recorded run lacks.")
     attributes = events.attributes.replace(rows[twins], counts.events.attributes[readings])
-    metadata = replace(recording.metadata, source="ncu", notes=notes, complete=not notes, events=None)
+    metadata = replace(
+        recording.metadata, source="ncu", observed=COUNTED_PROFILE, notes=notes, complete=not notes, events=None
+    )
     return Trace(events.assign(attributes=attributes), metadata)
 
 
-def _identities(kernels: Table) -> list[tuple[str, str, str]]:
+def _identities(kernels: Events) -> list[tuple[str, str | None, str | None]]:
     """The two tools write namespaces and template arguments differently."""
     functions = kernels.name.map(lambda name: signature(name).partition("<")[0].rpartition("::")[2])
     return list(zip(functions.tolist(), kernels.grid.tolist(), kernels.block.tolist(), strict=True))

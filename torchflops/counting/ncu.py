@@ -15,9 +15,11 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from torchflops.counting.ncu_csv import header_line, read_ncu_csv
-from torchflops.errors import TorchflopsError, counted
-from torchflops.trace import Metadata, Trace, event_table
+from torchflops.errors import TorchflopsError, plural
+from torchflops.readers.ncu_csv import OBSERVED, header_line, read_ncu_csv
+from torchflops.trace import Trace
+from torchflops.trace.events import event_table
+from torchflops.trace.metadata import Metadata
 
 _WANTED = re.compile(
     r"^(sm__ops_path_tensor_src_(?:fp64|tf32|fp16|bf16|fp8|fp4|int8)(?:_dst_[a-z]+\d+)?"
@@ -100,21 +102,21 @@ def count(ncu: str, metrics: list[str], command: list[str], only: Filter) -> tup
     has_kernels = header_line(table.splitlines()) is not None
     if own_errors and not has_kernels:
         raise TorchflopsError(f"Nsight Compute failed: {' '.join(own_errors)}")
-    trace = read_ncu_csv(table) if has_kernels else Trace(event_table(0), Metadata(source="ncu"))
-    gaps = [*_gaps(len(trace.events), only, status), *(f"Nsight Compute: {line}" for line in own_errors)]
-    trace.metadata.notes += gaps
-    trace.metadata.complete, trace.metadata.peak_reserved_bytes = not gaps, memory
+    trace = read_ncu_csv(table) if has_kernels else Trace(event_table(0), Metadata(source="ncu", observed=OBSERVED))
+    omissions = [*_omissions(len(trace.events), only, status), *(f"Nsight Compute: {line}" for line in own_errors)]
+    trace.metadata.notes += omissions
+    trace.metadata.complete, trace.metadata.peak_reserved_bytes = not omissions, memory
     return Trace(trace.events[: only.launches or None], trace.metadata), status
 
 
-def _gaps(launches: int, only: Filter, status: int) -> list[str]:
+def _omissions(launches: int, only: Filter, status: int) -> list[str]:
     conditions = {
         "Nothing was counted: the program launched no kernel that passes the filters.": not launches,
         (
-            f"The count is partial: it stopped after {counted(only.launches, 'launch', 'launches')}. Raise "
+            f"The count is partial: it stopped after {plural(only.launches, 'launch', 'launches')}. Raise "
             "--launches; 0 counts all."
         ): 0 < only.launches < launches,
-        f"The count is partial: it leaves out the first {counted(only.skip, 'launch', 'launches')}.": only.skip,
+        f"The count is partial: it leaves out the first {plural(only.skip, 'launch', 'launches')}.": only.skip,
         f"The count is partial: it has only kernels that match {only.kernel!r}.": only.kernel,
         f"The program ended with status {status}.": status,
     }

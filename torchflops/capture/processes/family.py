@@ -11,8 +11,8 @@ from torchflops.capture.saving.assembly import described
 from torchflops.capture.saving.spool import Facts
 from torchflops.errors import TorchflopsError
 from torchflops.launcher import Place, launchers_place, path_with_label, rank_path, traces_beside
-from torchflops.parquet import read_metadata
 from torchflops.trace import Trace
+from torchflops.trace.parquet import read_metadata
 
 
 def place_of(plan: Plan, facts: Facts, is_root: bool) -> Place:

@@ -60,6 +60,6 @@ def start_writer(plan: Plan, task: str, argument: str, *descriptors: int) -> Non
 def end_without_torch(plan: Plan, started_s: float) -> None:
     """This process may have been the launcher of others."""
     spool, handover = Spool(plan.folder), Handover(plan, started_s)
-    spool.facts.gaps.append("The trace is empty: the program never imported torch.")
+    spool.facts.omissions.append("The trace is empty: the program never imported torch.")
     handover.send(spool, keeps_empty_trace=plan.is_root and not hasattr(sys, "last_value"))
     handover.wait()

@@ -16,9 +16,9 @@ from torchflops.capture.processes import family
 from torchflops.capture.processes.handover import Sender
 from torchflops.capture.processes.plan import Plan
 from torchflops.capture.saving.assembly import assembled, consumed, has_computed, read_facts
-from torchflops.errors import TorchflopsError, counted, say
+from torchflops.errors import TorchflopsError, plural, say
 from torchflops.launcher import Place, rank_path
-from torchflops.parquet import read_metadata, write_parquet
+from torchflops.trace.parquet import read_metadata, write_parquet
 
 
 def main(task: str, encoded_plan: str, argument: str) -> None:
@@ -56,7 +56,7 @@ def _write(plan: Plan, sender: Sender) -> None:
         say(f"warning: {whose}: {note}" if whose else f"warning: {note}")
     if not plan.quiet:
         advice = _advice(plan, path, alone=not others and path == rank_path(plan.output, Place(None)) and not whose)
-        say(f"saved {counted(len(trace.events), 'event')}" + f" of {whose}" * bool(whose) + advice * sender.is_top)
+        say(f"saved {plural(len(trace.events), 'event')}" + f" of {whose}" * bool(whose) + advice * sender.is_top)
 
 
 def _sum_up(plan: Plan, traces: list[Path]) -> None:
@@ -65,7 +65,7 @@ def _sum_up(plan: Plan, traces: list[Path]) -> None:
     if alone and (plan.overwrite or not rank_path(plan.output, Place(None)).exists()):
         path = path.replace(rank_path(plan.output, Place(None)))
     if not plan.quiet:
-        say(f"recorded {counted(len(traces), 'process', 'processes')}{_advice(plan, path, alone)}")
+        say(f"recorded {plural(len(traces), 'process', 'processes')}{_advice(plan, path, alone)}")
 
 
 def _advice(plan: Plan, path: Path, alone: bool) -> str:

@@ -15,12 +15,13 @@ from torchflops.capture.dense import is_dense
 from torchflops.capture.saving import enrichment
 from torchflops.capture.saving.details import Details
 from torchflops.capture.saving.spool import FACTS, Facts, Period
-from torchflops.columns import Table
 from torchflops.errors import ForeignFileError, NameTakenError, TorchflopsError
 from torchflops.host import cpu_name
-from torchflops.kineto.reader import read_kineto
 from torchflops.launcher import Place
-from torchflops.trace import Metadata, StepTiming, Trace, event_table
+from torchflops.readers.kineto.reader import read_kineto
+from torchflops.trace import Trace
+from torchflops.trace.events import Events, event_table
+from torchflops.trace.metadata import OWN_PROFILE, Metadata, StepTiming
 
 
 def read_facts(spool: Path) -> Facts:
@@ -46,9 +47,9 @@ def consumed(spool: Path) -> Iterator[None]:
 
 
 def assembled(spool: Path, facts: Facts) -> Trace:
-    gaps, notes = list(facts.gaps), list(facts.notes)
+    omissions, notes = list(facts.omissions), list(facts.notes)
 
-    def enriched(events: Table, loss: str, enrich: Callable[..., Table], *arguments: Any) -> Table:
+    def enriched(events: Events, loss: str, enrich: Callable[..., Events], *arguments: Any) -> Events:
         try:
             return enrich(events, *arguments)
         except Exception as error:
@@ -62,13 +63,17 @@ def assembled(spool: Path, facts: Facts) -> Trace:
         except ForeignFileError:
             return  # nothing ran
         except FileNotFoundError:
-            gaps.append(f"The recording is partial: part of it was removed from {spool.parent} while the program ran.")
+            omissions.append(
+                f"The recording is partial: part of it was removed from {spool.parent} while the program ran."
+            )
             return
         events = trace.events
         if (details := spool / f"{period.name}.details").exists():
             events = enriched(events, "The trace lacks what only the profile in memory knew", _with_details, details)
+        observed = replace(OWN_PROFILE, host_work=events is not trace.events)
         events = enriched(events, "The clock samples were left out", enrichment.with_samples, period.samples)
-        yield Trace(enrichment.only_the_capture(events) if period.only_a_capture else events, trace.metadata)
+        events = enrichment.only_the_capture(events) if period.only_a_capture else events
+        yield Trace(events, replace(trace.metadata, observed=observed))
 
     trace = joined([trace for period in facts.periods for trace in read(period)])
     events = enriched(
@@ -79,17 +84,19 @@ def assembled(spool: Path, facts: Facts) -> Trace:
         events = enriched(events, loss, enrichment.with_pool_threads_apart, facts.python_threads)
     recorded = set(events.name[events.category.isin("step")].map(int).values)
     if any(not period.only_a_capture for period in facts.periods):
-        gaps += _shortfall(events, len(recorded), facts.steps_wanted)
+        omissions += _shortfall(events, len(recorded), facts.steps_wanted)
     steps = [StepTiming(*each) for each in facts.step_timings if each[0] in recorded or each[2] is not None]
-    metadata = replace(trace.metadata, complete=not gaps, notes=list(dict.fromkeys(gaps + notes)), steps=steps)
+    metadata = replace(
+        trace.metadata, complete=not omissions, notes=list(dict.fromkeys(omissions + notes)), steps=steps
+    )
     return Trace(events, metadata)
 
 
 def joined(traces: Sequence[Trace]) -> Trace:
     if not traces:
-        return Trace(event_table(0), Metadata(source="record"))
+        return Trace(event_table(0), Metadata(source="record", observed=OWN_PROFILE))
     metadata = max(traces, key=lambda trace: len(trace.metadata.gpus)).metadata
-    return Trace(Table.concat([trace.events for trace in traces]), metadata)
+    return Trace(Events.concat([trace.events for trace in traces]), metadata)
 
 
 def described(metadata: Metadata, source: str, place: Place, process: dict[str, Any]) -> Metadata:
@@ -107,16 +114,16 @@ def described(metadata: Metadata, source: str, place: Place, process: dict[str, 
     )
 
 
-def has_computed(events: Table) -> bool:
+def has_computed(events: Events) -> bool:
     """A launcher, or a parent that only builds the model, has not."""
     return bool((events.category.isin("kernel", "region") | events.name.test(is_dense)).any())
 
 
-def _with_details(events: Table, path: Path) -> Table:
+def _with_details(events: Events, path: Path) -> Events:
     return enrichment.with_details(events, msgspec.json.decode(path.read_bytes(), type=Details))
 
 
-def _shortfall(events: Table, steps: int, steps_wanted: int | None) -> Iterator[str]:
+def _shortfall(events: Events, steps: int, steps_wanted: int | None) -> Iterator[str]:
     if not events.category.isin("op", "kernel", "region", "memcpy").any():
         yield "The trace is empty: no PyTorch operator or GPU kernel ran in this process during the window."
     elif steps_wanted and steps < steps_wanted:

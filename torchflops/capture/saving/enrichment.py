@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from torchflops.analysis.join.spans import Spans
 from torchflops.capture.saving.details import Details
-from torchflops.columns import NONE, Array, Coded, Table, indices, lookup, take
-from torchflops.trace import events_from_records, from_attributes, to_attributes
+from torchflops.columns import NONE, Array, Coded, indices, lookup, take
+from torchflops.trace.events import EventCategory, Events, events_from_records, from_attributes, to_attributes
+from torchflops.trace.spans import Spans
 
-_HOST_SPANS = ("op", "label", "region", "module", "bench", "capture", "replay")
+_HOST_SPANS: tuple[EventCategory, ...] = ("op", "label", "region", "module", "bench", "capture", "replay")
 
 
-def with_details(events: Table, details: Details) -> Table:
+def with_details(events: Events, details: Details) -> Events:
     host = indices(events.category.isin(*_HOST_SPANS))
 
-    def found(pairs: list[tuple[int, Any]], *categories: str) -> tuple[Array, Coded[Any]]:
+    def found(pairs: list[tuple[int, Any]], *categories: EventCategory) -> tuple[Array, Coded[Any]]:
         rows = take(host, lookup(events.external_id[host], np.array([number for number, _ in pairs], np.int64)))
         kept = take(events.category.isin(*categories), rows, False)
         return rows[kept], Coded.of(value for _, value in pairs)[kept]
@@ -30,16 +30,16 @@ def with_details(events: Table, details: Details) -> Table:
     )
 
 
-def with_samples(events: Table, samples: list[dict[str, Any]]) -> Table:
+def with_samples(events: Events, samples: list[dict[str, Any]]) -> Events:
     common = {"category": "sample", "name": "nvml", "duration_ns": 0}
     records = [
         common | {"start_ns": each["start_ns"], "device": each["device"], "attributes": to_attributes(each["reading"])}
         for each in samples
     ]
-    return Table.concat([events, events_from_records(records)])
+    return Events.concat([events, events_from_records(records)])
 
 
-def only_the_capture(events: Table) -> Table:
+def only_the_capture(events: Events) -> Events:
     """Of a profile taken for a capture's sake alone, what the capture needs: none of it ran."""
     began = events.start_ns[events.name.test(lambda name: "StreamBeginCapture" in name)].min(initial=2**63 - 1)
     ended = events.start_ns[events.name.test(lambda name: "StreamEndCapture" in name)].max(initial=0)
@@ -51,7 +51,7 @@ def only_the_capture(events: Table) -> Table:
     return events[during | events.category.isin("capture")]
 
 
-def with_step_spans(events: Table, source: str | None, open_step: int | None) -> Table:
+def with_step_spans(events: Events, source: str | None, open_step: int | None) -> Events:
     """Turns one source's marks at each step's start and end into one event, and drops the other marks."""
     is_mark = events.category.isin("step_start", "step_end")
     rows = indices(is_mark & events.attributes.test(lambda text: from_attributes(text).get("source") == source))
@@ -68,10 +68,10 @@ def with_step_spans(events: Table, source: str | None, open_step: int | None) ->
         category=Coded.full(len(steps), "step"),
         duration_ns=(np.array([ends[name] for name in whole], np.int64) - steps.start_ns).clip(0),
     )
-    return Table.concat([events[~is_mark], steps])
+    return Events.concat([events[~is_mark], steps])
 
 
-def with_pool_threads_apart(events: Table, python_threads: list[int]) -> Table:
+def with_pool_threads_apart(events: Events, python_threads: list[int]) -> Events:
     """An operator's wall time already covers its pool threads, so what they dispatch must not count again."""
     operators, own = events.category.isin("op"), np.isin(events.thread, python_threads)
     if not (operators & ~own).any():

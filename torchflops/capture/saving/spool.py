@@ -27,7 +27,7 @@ class Facts:
     """What the observers saw."""
 
     periods: list[Period] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
+    omissions: list[str] = field(default_factory=list)
     """Why the trace is partial."""
     notes: list[str] = field(default_factory=list)
     """Which observers stepped aside."""

@@ -1,0 +1,1 @@
+"""What is known of hardware: its peaks, and what its kernels' names mean."""

@@ -1,0 +1,41 @@
+"""Why a FLOP count can be unknown, and what to do about it."""
+
+from torchflops.errors import plural
+
+NO_SHAPES = "no shapes recorded"
+NO_ARGUMENTS = "no scalar arguments recorded"
+LAUNCHED_EARLIER = "launched before the trace began"
+LAUNCH_UNRECORDED = "launch not recorded"
+NO_OPERATORS = "no operators recorded"
+GRAPH_ELSEWHERE = "graph captured elsewhere"
+GRAPH_UNMATCHED = "graph replay not matched"
+UNKNOWN_OPERATOR = "unknown operator"
+NO_MODEL = "no model count"
+UNREADABLE = "shapes do not determine the work"
+KERNELS_LOST = "some of the operator's kernels are missing"
+NO_KERNEL_CAPTURE = "kernel capture failed or was off"
+HALF_ON_CUDA_CORES = "16-bit arithmetic on CUDA cores"
+
+_COUNT = "measure it with `torchflops count`"
+REMEDIES = {
+    NO_SHAPES: "profile with record_shapes=True, or use `torchflops record`",
+    NO_ARGUMENTS: "record again with torch 2.1 or newer, which saves strides, padding and flags",
+    LAUNCHED_EARLIER: "call torch.cuda.synchronize() before the profiler starts, or use `torchflops record`",
+    LAUNCH_UNRECORDED: "this torch's profiler misses some kinds of launch; record with a newer one",
+    NO_OPERATORS: "profile with ProfilerActivity.CPU too, or use `torchflops record`",
+    GRAPH_ELSEWHERE: "let the capture happen under `torchflops record`, which follows it even before its window",
+    GRAPH_UNMATCHED: "the replay fits no single capture, or has parallel branches; record once without graphs",
+    UNKNOWN_OPERATOR: f"declare it with torchflops.region or register_formula, or {_COUNT}",
+    NO_MODEL: f"the work depends on the data (iterative or sparse); {_COUNT}",
+    UNREADABLE: f"for compiled code use `torchflops record`; else declare a torchflops.region, or {_COUNT}",
+    KERNELS_LOST: "record a shorter window, and synchronise before the profiler stops",
+    NO_KERNEL_CAPTURE: "profile with ProfilerActivity.CUDA, and check that CUPTI loads and no other profiler runs",
+    HALF_ON_CUDA_CORES: "the counters cannot tell it from moves; declare it with torchflops.region",
+}
+
+
+def lost_kernels_note(launches: int) -> str:
+    return (
+        f"{plural(launches, 'launch has', 'launches have')} no kernel: Kineto dropped kernels when its buffer filled, "
+        "or the profiler stopped before the GPU did. Record a shorter window."
+    )

@@ -1,0 +1,142 @@
+"""The columns of the launch table, and of the ledger that sums it."""
+
+from typing import Literal, get_args
+
+from torchflops.analysis.devices.hardware import Device
+from torchflops.analysis.devices.kernels import Kernel
+from torchflops.analysis.formulas.work import Basis, Category, Gemm, Work
+from torchflops.analysis.join.counters import Reading
+from torchflops.analysis.join.samples import Sample
+from torchflops.columns import Coded, Floats, Integers, Mask, Rows, Table, WholeNumbers
+from torchflops.names import Precision, Unit
+from torchflops.trace.events import DeviceCategory
+
+Kind = Literal[DeviceCategory, "cpu"]
+Phase = Literal["forward", "backward", "optimizer"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+
+class Descriptions(Table):
+    """What ran, and where in the program. Rows that agree in all of these differ only in when they ran."""
+
+    kind: Coded[Kind]
+    kernel: Coded[str]
+    """For work on the host, the operator's name."""
+    op: Coded[str | None]
+    device: Coded[Device]
+    shape: Coded[str | None]
+    dtype: Coded[str | None]
+    gemm: Coded[Gemm | None]
+    layout: Coded[str | None]
+    category: Coded[Category]
+    unit: Coded[Unit]
+    precision: Coded[Precision]
+    call_unit: Coded[Unit]
+    call_precision: Coded[Precision]
+    """With `call_unit`: those of the kernel that did the call's arithmetic, for its helpers too."""
+    peak: Coded[float | None]
+    basis: Coded[Basis]
+    reason: Coded[str | None]
+    """Why the basis is `unknown`."""
+    labels: Coded[tuple[str, ...]]
+    """From the outermost in."""
+    module: Coded[str | None]
+    phase: Coded[Phase | None]
+    math_attention: Coded[str | None]
+    """Inside unfused attention, its dtype."""
+    counters: Coded[Reading | None]
+
+
+class Amounts(Table):
+    """Everything here adds up, over launches and over ranks. Every rate is a ratio of two such sums."""
+
+    launches: Integers
+    calls: Integers
+    flops: WholeNumbers
+    epilogue_flops: WholeNumbers
+    recomputed_flops: WholeNumbers
+    executed_flops: WholeNumbers
+    counted_flops: WholeNumbers
+    profiler_flops: WholeNumbers
+    unestimated: Integers
+    """Launches with FLOPs but no `executed_flops`."""
+    bytes: Floats
+    duration_ns: Integers
+    busy_ns: Floats
+    """With overlap taken out."""
+    math_ns: Integers
+    """Of the kernels that carry FLOPs."""
+    call_ns: Integers
+    """Of those and their helpers."""
+    rated_ns: Integers
+    """Of those that carry FLOPs and have a peak."""
+    ideal_ns: Floats
+    """What these would take at their peak."""
+    unknown_ns: Integers
+    bytes_ns: Integers
+    """Of the launches whose bytes are known."""
+    launch_wait_ns: Integers
+    """Idle time before the launches, where it was short."""
+    stall_ns: Integers
+    """And where it was long."""
+    stalls: Integers
+    replayed: Integers
+    """Launches from a CUDA graph."""
+    clock_ns: Floats
+    memory_ns: Floats
+    padding_ns: Floats
+    wave_ns: Floats
+    """With the three before it: parts of the gap between `ideal_ns` and `rated_ns`."""
+
+
+class Ledger(Amounts, Descriptions):
+    """The amounts, summed for each combination of some descriptions."""
+
+    rank: Coded[int]
+    label: Coded[str | None]
+    """The innermost of `labels`, where a view groups by it."""
+
+
+class Links(Table):
+    """One row for each thing that ran, with its rows in the trace."""
+
+    event: Rows
+    """The kernel, the copy, or the operator that the host computed."""
+    launch: Rows
+    """The host event that started it."""
+    origin: Rows
+    """The same, except in a graph replay, where it is the launch seen at capture."""
+    operator: Rows
+    """The owning operator around the origin, or else the innermost."""
+    replay: Rows
+    """The graph launch that it is part of."""
+    call: Integers
+    """Equal for the rows of one operator call."""
+    unlinked: Mask
+    """Its launch is missing from the trace."""
+    obstacle: Coded[str | None]
+    """What stands in the way of a count."""
+
+
+class Launches(Ledger, Links):
+    """A ledger before it is summed: a row for each thing that ran, in order of time."""
+
+    start_ns: Integers
+    device_index: Integers
+    stream: Integers
+    correlation: Integers
+    grid: Coded[str | None]
+    work: Coded[Work]
+    """Of the whole call."""
+    traits: Coded[Kernel]
+    carrying: Mask
+    """Of its call's kernels, this is one that did the arithmetic."""
+    has_flops: Mask
+    whole: Mask
+    """It did all of its call's arithmetic."""
+    wave_fill: Floats
+    step: Coded[int | None]
+    sample: Coded[Sample | None]
+    repeat: Rows
+    case: Coded[int]
+    """With `repeat`: the measured call of a benchmark that it belongs to."""

@@ -1,0 +1,142 @@
+"""Many traces as one job: each file reduces to a digest, on this machine's cores or on a Dask cluster."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from torchflops.analysis.metrics.cluster import on_cluster
+from torchflops.analysis.metrics.digest import Analysis, Assumptions, Digest, Selection
+from torchflops.columns import Coded
+from torchflops.errors import ForeignFileError, TorchflopsError, plural
+from torchflops.parallel import available_workers, ordered_map
+from torchflops.readers.opened import Progress
+from torchflops.readers.opening import read_trace
+
+_MERGE_EVERY = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    digest: Digest
+    notes: list[str]
+    incomplete: str | None
+    """Why this is not one whole job."""
+    foreign: tuple[str, ...] = ()
+    """Files in the folder that are no traces at all, such as an earlier report."""
+
+
+@dataclass(frozen=True)
+class _Unreadable:
+    reason: str
+    is_foreign: bool
+
+
+@dataclass
+class _Run:
+    files: dict[object, str] = field(default_factory=dict)
+    digests: list[Digest] = field(default_factory=list)
+    began_ns: int = 0
+    command_id: str | None = None
+
+
+def digest_job(
+    files: Sequence[str],
+    assumptions: Assumptions,
+    selection: Selection,
+    scheduler: str | None,
+    progress: Progress | None,
+) -> Job:
+    task = partial(_digest, assumptions=assumptions, selection=selection)
+    results = on_cluster(task, files, scheduler) if scheduler else ordered_map(task, files, available_workers(), few=1)
+    runs: dict[tuple[str | None, int | None], _Run] = {}
+    notes, foreign = [], list[str]()
+    for done, (name, result) in enumerate(zip(files, results, strict=True), 1):
+        if progress:
+            progress(done, len(files))
+        if isinstance(result, _Unreadable):
+            notes.append(f"Left out, unreadable: {result.reason}")
+            foreign += [name] * result.is_foreign
+            continue
+        process = result.processes[0]
+        rank, world = process.metadata.rank, process.metadata.world_size
+        if world == 1 and process.metadata.command_id:  # it may have relatives, with no ranks to tell them apart
+            rank = world = None
+        run = runs.setdefault((process.metadata.run_id, world), _Run(command_id=process.metadata.command_id))
+        # Without a rank, a file is known by its content: a trace may lie beside its own Parquet.
+        identity = (process.began_ns, process.busy_ns) if rank is None else rank
+        if (earlier := run.files.setdefault(identity, name)) != name:
+            notes.append(
+                f"Left out, a duplicate of {'the run' if rank is None else f'rank {rank}'} in {earlier}: {name}"
+            )
+            continue
+        if rank is None:
+            process.metadata.rank = len(run.files) - 1
+            result = replace(result, ranks=result.ranks.assign(rank=Coded.full(len(result.ranks), len(run.files) - 1)))
+        run.began_ns = max(run.began_ns, process.began_ns)
+        run.digests.append(result)
+        if len(run.digests) > _MERGE_EVERY:
+            run.digests[:] = [Digest.merged(run.digests)]
+    if not runs:
+        raise TorchflopsError(notes[0].removeprefix("Left out, unreadable: "))
+    return replace(_chosen(runs, notes), foreign=tuple(foreign))
+
+
+def _chosen(runs: dict[tuple[str | None, int | None], _Run], notes: list[str]) -> Job:
+    """A run with all its ranks, or else the fullest; of equals, the latest."""
+    with_ranks = {run.command_id for (_, world), run in runs.items() if world}
+
+    def fullness(key: tuple[str | None, int | None]) -> float:
+        run, world = runs[key], key[1]
+        return len(run.files) / world if world else bool(run.command_id and run.command_id not in with_ranks)
+
+    key = max(runs, key=lambda key: (fullness(key), runs[key].began_ns))
+    run, world = runs.pop(key), key[1]
+    for other in runs.values():
+        is_relative = run.command_id and other.command_id == run.command_id
+        why = "not one of the job's ranks" if is_relative else "from another run"
+        notes += [f"Left out, {why}: {name}" for name in other.files.values()]
+    digest = Digest.merged(run.digests)
+    if not world and run.command_id and _lived_together(digest):
+        world = len(run.files)
+        for process in digest.processes:
+            process.metadata.world_size = world
+        return Job(digest, notes, None)
+    incomplete = None
+    if world and (missing := sorted(rank for rank in range(min(world, 2**20)) if rank not in run.files)):
+        incomplete = f"only {len(run.files)} of {world} ranks are here"
+        notes.insert(
+            0,
+            f"Partial job: {incomplete}; missing {'rank' if len(missing) == 1 else 'ranks'} {number_ranges(missing)}.",
+        )
+    elif not world and len(run.files) > 1:
+        incomplete = "the files do not say that they ran together"
+        notes.insert(
+            0,
+            f"These {plural(len(run.files), 'file')} have no ranks, so they are summed as separate runs, "
+            "numbered in order.",
+        )
+    return Job(digest, notes, incomplete)
+
+
+def _lived_together(digest: Digest) -> bool:
+    starts, ends = zip(*(process.metadata.alive_s or (0, 0) for process in digest.processes), strict=True)
+    return max(starts) < min(ends)
+
+
+def number_ranges(numbers: Sequence[int]) -> str:
+    """`0-3, 7` for sorted numbers."""
+    ranges: list[list[int]] = []
+    for number in numbers:
+        if ranges and number == ranges[-1][-1] + 1:
+            ranges[-1][1:] = [number]
+        else:
+            ranges.append([number])
+    return ", ".join("-".join(map(str, each)) for each in ranges)
+
+
+def _digest(path: str, assumptions: Assumptions, selection: Selection) -> Digest | _Unreadable:
+    try:
+        trace = read_trace(path, parallel=False)
+    except TorchflopsError as error:
+        return _Unreadable(str(error), isinstance(error, ForeignFileError))
+    return Analysis(trace, path, assumptions).digest(selection)

@@ -1,0 +1,50 @@
+"""The launch table summed over rows that differ only in when they ran. Ledgers of several processes merge."""
+
+import numpy as np
+
+from torchflops.analysis.formulas.work import BASES
+from torchflops.analysis.join.tables import Amounts, Ledger
+from torchflops.columns import Array, Coded, Groups
+
+
+def summed(table: Ledger, *keys: str) -> Ledger:
+    """One row for each combination of `keys`, with the weakest basis of its rows."""
+    columns = [table.columns[key].distinct() for key in keys]
+    groups = Groups.of(*columns or [np.zeros(len(table), np.int8)])
+    weakest = groups.max(table.basis.map(BASES.index).array(np.int8))
+    return Ledger(
+        **{name: groups.sum(table.columns[name]) for name in Amounts.declared()},
+        **{"basis": Coded(weakest, BASES)}
+        | {key: column[groups.first].used() for key, column in zip(keys, columns, strict=True)},
+    )
+
+
+def ratio(numerator: Array, denominator: Array, scale: float = 1.0) -> Array:
+    """NaN where the denominator is 0."""
+    quotient: Array = np.divide(
+        numerator.astype(float) * scale,
+        denominator.astype(float),
+        np.full(len(numerator), np.nan),
+        where=denominator != 0,
+    )
+    return quotient
+
+
+def known_flops(table: Ledger) -> Array:
+    """A sum of nothing but unknown counts is unknown, not 0."""
+    return np.where(table.basis.isin("unknown") & (table.flops == 0), np.array(None), table.flops)
+
+
+def tflops(table: Ledger) -> Array:
+    return ratio(table.flops, table.math_ns, 1e-3)
+
+
+def peak_pct(table: Ledger) -> Array:
+    """Time at peak over time taken, which also holds for a mix of precisions and devices."""
+    return ratio(table.ideal_ns, np.where(table.rated_ns == table.math_ns, table.rated_ns, 0), 100)
+
+
+def judged_rows(ledger: Ledger) -> Ledger:
+    """The GPUs' rows, or the CPU's where no GPU did anything."""
+    on_gpu = ~ledger.kind.isin("cpu")
+    return ledger[on_gpu] if on_gpu.any() else ledger

@@ -1,0 +1,189 @@
+"""MFU and HFU of each step, over all ranks, against one reference peak."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, TypedDict
+
+from torchflops.analysis.devices.hardware import Device
+from torchflops.analysis.formulas.work import BASES, Basis
+from torchflops.analysis.join.tables import Phase
+from torchflops.analysis.metrics.clocks import median_of
+from torchflops.analysis.metrics.digest import Process
+from torchflops.analysis.metrics.steps import Step
+from torchflops.errors import TorchflopsError
+from torchflops.names import PRECISIONS, check_precision
+
+CONVENTION = "causal attention counts unmasked pairs only"
+MAX_UNCOUNTED_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class ReferencePeak:
+    """A precision whose dense peak is the reference, or a number of TFLOP/s for each device."""
+
+    precision: str | None = None
+    tflops: float | None = None
+
+    @staticmethod
+    def of(choice: str | float | None) -> "ReferencePeak":
+        if choice is None:
+            return ReferencePeak()
+        try:
+            if 0 < (tflops := float(choice)) < float("inf"):
+                return ReferencePeak(tflops=tflops)
+        except ValueError:
+            if str(choice).strip().lower() in PRECISIONS:
+                return ReferencePeak(check_precision(str(choice)))
+        raise TorchflopsError(
+            f"--mfu-peak takes a positive number of TFLOP/s or one of {', '.join(PRECISIONS)}, not {choice!r}"
+        )
+
+    def on(self, device: Device) -> float | None:
+        if self.tflops or not (hardware := device.hardware):
+            return self.tflops
+        if self.precision:
+            return hardware.best_peak(self.precision)
+        return hardware.peak("tensor_core", "bf16") or hardware.peak("tensor_core", "fp16")
+
+    def __str__(self) -> str:
+        return "given" if self.tflops else f"dense {self.precision or '16-bit tensor'}"
+
+
+class StepRow(TypedDict):
+    """The step view says what each of these means."""
+
+    step: int
+    launches: int
+    flops: int | None
+    flops_basis: Basis
+    recomputed_flops: int
+    duration_us: float
+    forward_us: float
+    backward_us: float
+    optimizer_us: float
+    uncounted_us: float
+    busy_us: float
+    idle_us: float | None
+    step_us: float
+    unprofiled_step_us: float | None
+    overhead_pct: float | None
+    tflops: float | None
+    mfu_pct: float | None
+    hfu_pct: float | None
+    devices: int
+    mfu_peak_tflops: float | None
+    mfu_withheld: str | None
+
+
+class TypicalStep(TypedDict):
+    """Medians over the steps."""
+
+    count: int
+    devices: int
+    step_us: float
+    unprofiled_step_us: float | None
+    overhead_pct: float | None
+    busy_us: float
+    idle_us: float | None
+    mfu_pct: float | None
+    hfu_pct: float | None
+    mfu_peak_tflops: float | None
+    flops_basis: Basis
+    mfu_peak: str
+    mfu_convention: str
+    mfu_withheld: str | None
+
+
+def step_rows(processes: list[Process], reference: ReferencePeak, incomplete: str | None) -> list[StepRow]:
+    """A job's step takes as long as its slowest rank, by that rank's own clock."""
+    by_number: defaultdict[int, list[tuple[Process, Step]]] = defaultdict(list)
+    for process in processes:
+        for step in process.steps:
+            by_number[step.number].append((process, step))
+    return [
+        _row(
+            number,
+            found,
+            reference,
+            incomplete or ("not every rank recorded this step" if len(found) < len(processes) else None),
+        )
+        for number, found in sorted(by_number.items())
+    ]
+
+
+def _row(number: int, found: list[tuple[Process, Step]], reference: ReferencePeak, incomplete: str | None) -> StepRow:
+    steps = [step for _, step in found]
+
+    def total(name: str) -> Any:
+        return sum(getattr(step, name) for step in steps)
+
+    peaks = [reference.on(device) for process, _ in found for device in process.devices]
+    peak = sum(each for each in peaks if each) if all(peaks) else None
+    step_ns, flops, basis = (
+        max(step.step_ns for step in steps),
+        total("flops"),
+        max((s.basis for s in steps), key=BASES.index),
+    )
+    unprofiled = max(step.unprofiled_ns or 0 for step in steps) if all(step.unprofiled_ns for step in steps) else None
+    untimed = next((process.timing_withheld for process, _ in found if process.timing_withheld), None)
+    untimed = untimed or ("kernels are missing from the trace" if total("lost_kernels") else None)
+    uncounted = total("unknown_ns") / max(total("duration_ns"), 1)
+    withheld = (
+        untimed
+        or incomplete
+        or (f"{uncounted:.0%} of the step's work has no FLOP count" if uncounted > MAX_UNCOUNTED_SHARE else None)
+        or (None if peak else f"no {reference} peak is known; give --mfu-peak or --hardware")
+    )
+    at_peak = None if withheld or not (peak and step_ns) else peak * 1e3 * (unprofiled or step_ns)
+    devices = max(len(peaks), 1)
+    busy_ns = total("busy_ns") / devices
+
+    def phase_us(phase: Phase) -> float:
+        return sum(step.phase_ns.get(phase, 0) for step in steps) / 1000 / devices
+
+    return {
+        "step": number,
+        "launches": total("launches"),
+        "flops": None if basis == "unknown" and not flops else flops,
+        "flops_basis": basis,
+        "recomputed_flops": total("recomputed_flops"),
+        "duration_us": total("duration_ns") / 1000,
+        "forward_us": phase_us("forward"),
+        "backward_us": phase_us("backward"),
+        "optimizer_us": phase_us("optimizer"),
+        "uncounted_us": total("unknown_ns") / 1000,
+        "busy_us": busy_ns / 1000,
+        "idle_us": None if untimed else max(step_ns - busy_ns, 0) / 1000,
+        "step_us": step_ns / 1000,
+        "unprofiled_step_us": unprofiled and unprofiled / 1000,
+        "overhead_pct": unprofiled and 100 * (step_ns / unprofiled - 1),
+        "tflops": flops / total("math_ns") / 1000 if total("math_ns") else None,
+        "mfu_pct": at_peak and 100 * (flops - total("recomputed_flops")) / at_peak,
+        "hfu_pct": at_peak and 100 * flops / at_peak,
+        "devices": devices,
+        "mfu_peak_tflops": peak,
+        "mfu_withheld": withheld,
+    }
+
+
+def typical_step(rows: list[StepRow], reference: ReferencePeak) -> TypicalStep | None:
+    if not rows:
+        return None
+    mfu_pct = median_of([row["mfu_pct"] for row in rows])
+    return {
+        "count": len(rows),
+        "devices": rows[0]["devices"],
+        "step_us": median(row["step_us"] for row in rows),
+        "unprofiled_step_us": median_of([row["unprofiled_step_us"] for row in rows]),
+        "overhead_pct": median_of([row["overhead_pct"] for row in rows]),
+        "busy_us": median(row["busy_us"] for row in rows),
+        "idle_us": median_of([row["idle_us"] for row in rows]),
+        "mfu_pct": mfu_pct,
+        "hfu_pct": median_of([row["hfu_pct"] for row in rows]),
+        "mfu_peak_tflops": median_of([row["mfu_peak_tflops"] for row in rows]),
+        "flops_basis": max((row["flops_basis"] for row in rows), key=BASES.index),
+        "mfu_peak": str(reference),
+        "mfu_convention": CONVENTION,
+        "mfu_withheld": rows[0]["mfu_withheld"] if mfu_pct is None else None,
+    }

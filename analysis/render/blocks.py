@@ -1,0 +1,51 @@
+"""The pieces of a report, which the terminal, the page and a notebook each show in their way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torchflops.analysis.reports import fields as f
+from torchflops.analysis.reports.fields import Field
+from torchflops.analysis.reports.views import precision
+from torchflops.analysis.reports.views.sheet import Row
+
+_BOUNDS: dict[str | None, str] = {"unknown": ">= ", "upper_bound": "<= "}
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    lead: str = ""
+    style: Literal["plain", "heading", "warning"] = "plain"
+
+
+@dataclass(frozen=True)
+class Grid:
+    rows: list[Row]
+    columns: list[Field]
+
+    def cell(self, row: Row, column: Field) -> str:
+        """A count that is only a bound says so."""
+        bounded = column == f.FLOPS and row.get(column.name)
+        return _BOUNDS.get(row.get("flops_basis") if bounded else None, "") + column.text(row.get(column.name))
+
+    def is_text(self, column: Field) -> bool:
+        return column.quantity.type is str and any(row.get(column.name) is not None for row in self.rows)
+
+
+Block = Line | Grid
+
+
+def grid(rows: list[Row], columns: Sequence[Field]) -> Grid:
+    """Without the columns that are empty."""
+    if any(row.get(f.UNCOUNTED.name) for row in rows):
+        columns = [*(each.headed("of counted FLOPs") if each == f.FLOPS_PCT else each for each in columns), f.UNCOUNTED]
+    filled = [each for each in columns[1:] if any(row.get(each.name) is not None for row in rows)]
+    return Grid(rows, [columns[0], *filled])
+
+
+def precision_grid(rows: list[Row], on_cpu: bool, by_device: bool = False, measured: bool = False) -> Grid:
+    peak = f.PEAK_TFLOPS.headed("measured peak") if measured else f.PEAK_TFLOPS
+    speedup = precision.SPEEDUP.headed("vs fp32" if on_cpu else "vs CUDA-core fp32")
+    columns = [f.UNIT, f.PRECISION, f.TFLOPS, peak, f.PEAK_PCT, speedup, f.FLOPS_PCT, f.TIME_PCT]
+    return grid(rows, [f.DEVICE] * by_device + columns)

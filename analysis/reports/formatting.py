@@ -1,0 +1,33 @@
+"""Numbers as people read them."""
+
+import math
+
+
+def significant(value: float) -> str:
+    """Three digits, and every digit before the point."""
+    if not value or not math.isfinite(value) or abs(value) < 1e-4:
+        return f"{value:.3g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def scaled(value: float, base: int = 1000, prefixes: tuple[str, ...] = ("", "k", "M", "G", "T", "P", "E")) -> str:
+    """`1.23 G`"""
+    power = min(int(math.log(max(abs(value), 1), base)), len(prefixes) - 1)
+    return f"{significant(value / base**power) if power else f'{value:.3g}'} {prefixes[power]}"
+
+
+def size(number_of_bytes: float) -> str:
+    return scaled(number_of_bytes) + "B"
+
+
+def time(microseconds: float) -> str:
+    unit, scale = ("s", 1e6) if abs(microseconds) >= 1e6 else ("ms", 1e3) if abs(microseconds) >= 1e3 else ("µs", 1)
+    return f"{significant(round(microseconds, 3) / scale)} {unit}"
+
+
+def percent(value: float) -> str:
+    return "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%"
+
+
+def times(value: float) -> str:
+    return f"{value:.{1 if value >= 10 else 2}f}x"

@@ -1,0 +1,165 @@
+"""The default report as plain data: what `--format json` prints, and what the terminal and the page lay out."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from torchflops.analysis.formulas.reasons import REMEDIES
+from torchflops.analysis.formulas.work import Basis
+from torchflops.analysis.join.tables import Ledger
+from torchflops.analysis.metrics.bench import crossovers, split_results
+from torchflops.analysis.metrics.clocks import median_of
+from torchflops.analysis.metrics.digest import Process, idle_time_ns
+from torchflops.analysis.metrics.gap import run_parts
+from torchflops.analysis.metrics.ledger import judged_rows, known_flops, summed
+from torchflops.analysis.metrics.utilisation import TypicalStep, typical_step
+from torchflops.analysis.reports.findings import Circumstances, find, is_host_copy
+from torchflops.analysis.reports.records import Coverage, DeviceRecord, JobRecord, Summary, Totals
+from torchflops.analysis.reports.subject import Subject
+from torchflops.analysis.reports.views.bench import bench_results
+from torchflops.analysis.reports.views.precision import PRECISION_VIEW
+from torchflops.analysis.reports.views.ranks import RANK_VIEW
+from torchflops.analysis.reports.views.work import CATEGORY_VIEW
+
+
+def summary_of(subject: Subject, notes: list[str]) -> Summary:
+    ledger, processes, incomplete = subject.ledger, subject.job.digest.processes, subject.job.incomplete
+    judged, idle_ns = judged_rows(ledger), idle_time_ns(processes)
+    step, bench = typical_step(subject.steps, subject.reference), bench_results(subject)
+    first = processes[0].metadata
+    circumstances = Circumstances(
+        idle_ns=_idle_in_steady_state(judged, step, idle_ns),
+        profiled=not (step and step["unprofiled_step_us"]),
+        devices=sum(len(process.devices) for process in processes),
+        hfu_pct=step["hfu_pct"] if step else None,
+        is_benchmark=bool(bench) or first.observed.counters,
+    )
+    return {
+        "source": first.source,
+        "complete": not incomplete and all(process.metadata.complete for process in processes),
+        "notes": notes,
+        "devices": _devices(ledger, processes),
+        "totals": _totals(ledger, judged, processes, idle_ns, incomplete),
+        "precision": PRECISION_VIEW.build(subject).rows(),
+        "categories": CATEGORY_VIEW.build(subject).rows(),
+        "coverage": _coverage(judged),
+        "steps": step,
+        "memory": {
+            "peak_allocated_bytes": _highest(each.peak_allocated_bytes for each in processes),
+            "peak_reserved_bytes": _highest(each.peak_reserved_bytes for each in processes),
+        },
+        "clocks": {
+            "sm_clock_mhz": median_of([each.clocks["sm_clock_mhz"] for each in processes]),
+            "power_w": median_of([each.clocks["power_w"] for each in processes]),
+            "throttle": ", ".join(sorted({each.clocks["throttle"] or "" for each in processes} - {""})) or None,
+        },
+        "job": _job(subject) if len(processes) > 1 and first.world_size else None,
+        "bench": {
+            "results": bench,
+            "crossovers": crossovers(bench),
+            "split": split_results(bench),
+            "blas": first.blas,
+            "largest_square": first.largest_square,
+        }
+        if bench
+        else None,
+        "gap": run_parts(judged, idle_ns),
+        "findings": find(ledger, circumstances),
+    }
+
+
+def _highest(values: Iterable[int | None]) -> int | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _devices(ledger: Ledger, processes: list[Process]) -> list[DeviceRecord]:
+    numbers = Counter(device for process in processes for device in process.devices)
+    return [
+        {
+            "name": device.name,
+            "is_gpu": device.is_gpu,
+            "count": numbers[device] or 1,
+            "peaks": device.hardware.model if device.hardware else None,
+            "peaks_measured": bool(device.hardware and device.hardware.measured),
+            "threads": None if device.is_gpu else processes[0].metadata.cpu_threads,
+        }
+        for device in ledger.device.distinct().values
+    ]
+
+
+def _totals(
+    ledger: Ledger, judged: Ledger, processes: list[Process], idle_ns: float | None, incomplete: str | None
+) -> Totals:
+    total = summed(ledger)
+    flops = known_flops(total)[0] if len(total) else 0
+    basis: Basis = total.basis.at(0) if len(total) else "exact"
+    if any(process.lacks_kernels for process in processes):
+        flops, basis = flops or None, "unknown"
+    busy_ns, judged_flops = float(judged.busy_ns.sum()), judged.flops.sum()
+    copies_ns = float(judged.busy_ns[is_host_copy(judged)].sum())
+    wall_ns = None if idle_ns is None else max(process.wall_ns or 0 for process in processes)
+    withheld = next((each.timing_withheld for each in processes if each.timing_withheld), None)
+
+    def rate(nanoseconds: float | None) -> float | None:
+        return judged_flops / nanoseconds / 1000 if nanoseconds and judged_flops else None
+
+    return {
+        "launches": int(ledger.launches.sum()),
+        "flops": flops,
+        "flops_basis": basis,
+        "profiler_flops": ledger.profiler_flops.sum() or None,
+        "duration_us": int(ledger.duration_ns.sum()) / 1000,
+        "busy_us": busy_ns / 1000,
+        "host_copies_us": copies_ns / 1000,
+        "wall_us": wall_ns and wall_ns / 1000,
+        "idle_pct": 100 * idle_ns / (idle_ns + busy_ns) if idle_ns is not None and busy_ns else None,
+        "idle_withheld": (withheld or "kernels are missing from the trace")
+        if idle_ns is None and len(ledger)
+        else None,
+        "tflops": rate(int(judged.math_ns.sum())),
+        "tflops_without_copies": rate(busy_ns - copies_ns),
+        "tflops_with_copies": rate(busy_ns),
+        "wall_tflops": None if incomplete else rate(wall_ns),
+    }
+
+
+def _coverage(judged: Ledger) -> Coverage:
+    whole = int(judged.duration_ns.sum())
+    missing = summed(judged[judged.basis.isin("unknown")], "reason").select("reason", "duration_ns").records()
+    return {
+        "counted_pct": 100 * (1 - int(judged.unknown_ns.sum()) / whole) if whole else None,
+        "upper_bound_pct": 100 * int(judged.duration_ns[judged.basis.isin("upper_bound")].sum()) / whole
+        if whole
+        else None,
+        "uncounted": [
+            {
+                "reason": each["reason"],
+                "duration_us": each["duration_ns"] / 1000,
+                "time_pct": 100 * each["duration_ns"] / max(whole, 1),
+                "remedy": REMEDIES[each["reason"]],
+            }
+            for each in sorted(missing, key=lambda each: -each["duration_ns"])
+        ],
+    }
+
+
+def _job(subject: Subject) -> JobRecord:
+    processes, ranks = subject.job.digest.processes, RANK_VIEW.build(subject).rows()
+    per_step = all(rank["steps"] for rank in ranks)
+    compute = {rank["rank"]: rank["compute_us"] / (rank["steps"] if per_step else 1) for rank in ranks}
+    slowest, typical = max(compute, key=compute.__getitem__, default=None), median_of(list(compute.values()))
+    return {
+        "ranks": len(processes),
+        "world_size": processes[0].metadata.world_size,
+        "incomplete": subject.job.incomplete,
+        "slowest_rank": slowest,
+        "slowest_over_median": compute[slowest] / typical if typical else None,
+        "exposed_communication_us": median_of([rank["exposed_communication_us"] for rank in ranks]),
+    }
+
+
+def _idle_in_steady_state(judged: Ledger, step: TypicalStep | None, idle_ns: float | None) -> float | None:
+    """A typical step leaves out start-up, and the profiler's overhead where that was measured."""
+    if idle_ns is None or not (step and step["busy_us"]):
+        return idle_ns
+    step_us = step["unprofiled_step_us"] or step["step_us"]
+    return min(idle_ns, float(judged.busy_ns.sum()) * max(step_us / step["busy_us"] - 1, 0))

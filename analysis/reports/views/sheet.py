@@ -1,0 +1,53 @@
+"""A view, and the table that it gives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchflops.analysis.reports.fields import Field
+from torchflops.analysis.reports.subject import Subject
+from torchflops.columns import Array, Column, Table
+
+Row = dict[str, Any]
+Columns = dict[Field, Column]
+
+
+class Sheet:
+    """A table in which each column has its declaration. A missing number is NaN or None."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+
+    @staticmethod
+    def of_rows(rows: Sequence[Mapping[str, Any]], fields: Sequence[Field], if_empty: Sequence[Field] = ()) -> "Sheet":
+        """The columns are the rows' keys, each of which must be among the fields."""
+        declared = {field.name: field for field in fields}
+        table = Table.from_records(rows, [field.name for field in if_empty])
+        return Sheet({declared[name]: column for name, column in table.columns.items()})
+
+    @property
+    def table(self) -> Table:
+        return Table(**{field.name: column for field, column in self.columns.items()})
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, rows: Array | slice) -> "Sheet":
+        return Sheet({field: column[rows] for field, column in self.columns.items()})
+
+    def rows(self) -> list[Row]:
+        return self.table.records()
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    meaning: str
+    """What there is a row for."""
+    build: Callable[[Subject], Sheet]
+    shown: Sequence[Field]
+    """The columns of a table for reading. CSV, JSON and DataFrames have all."""
+    title: str | None = None
+    """Its heading on the page, if it has a table there."""
+    key: Field | None = None
+    """The column without which that table says nothing; by default the first."""

@@ -1,0 +1,31 @@
+"""The kinds of file that can be read. A reader is a module with `read(opened: Opened) -> Trace`, and a row here."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import NamedTuple
+
+from torchflops.readers.opened import Opened
+from torchflops.trace import Trace
+
+
+class Format(NamedTuple):
+    module: str
+    """In this package. It is imported only for a file of its kind."""
+    suffixes: tuple[str, ...]
+    """Of the files that are taken from a folder. A single file is told by its content alone."""
+    recognises: Callable[[Opened], bool]
+
+    def read(self, opened: Opened) -> Trace:
+        return import_module(f"{__package__}.{self.module}").read(opened)
+
+
+# The first that recognises a file reads it. A program's own output may precede ncu's table, so that can be any text.
+FORMATS = (
+    Format("parquet", (".parquet",), lambda file: file.magic == b"PAR1"),
+    Format(
+        "kineto.reader",
+        (".json", ".json.gz"),
+        lambda file: file.start.lstrip()[:1] in b"{[" and b'\n"ID","Process ID"' not in file.start,
+    ),
+    Format("ncu_csv", (), lambda _: True),
+)

@@ -1,0 +1,34 @@
+"""Finds the traces in a folder, a glob or a URL."""
+
+import glob
+import os
+
+from torchflops.errors import TorchflopsError
+from torchflops.readers.formats import FORMATS
+from torchflops.readers.opening import is_url
+
+_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+
+
+def trace_files(source: str) -> list[str] | None:
+    """The traces in a folder, a glob or a URL of either; None if `source` is one file."""
+    if is_url(source):
+        import fsspec
+
+        try:
+            system, location = fsspec.url_to_fs(source)
+            if system.isfile(location):
+                return None
+            listed = system.ls(location, detail=False) if system.isdir(location) else system.glob(location)
+        except (ImportError, OSError, ValueError) as error:
+            raise TorchflopsError(f"cannot read {source}: {error}") from error
+        names = [system.unstrip_protocol(name) for name in listed]
+    elif os.path.isdir(source):
+        names = glob.glob(os.path.join(glob.escape(source), "*"))
+    elif os.path.exists(source) or not glob.has_magic(source):
+        return None
+    else:
+        names = glob.glob(source)
+    if not (names := [name for name in names if name.endswith(_SUFFIXES)]):
+        raise TorchflopsError(f"no trace ({', '.join(_SUFFIXES)}) found in {source}")
+    return sorted(names, key=lambda name: (len(name), name))
