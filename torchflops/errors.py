@@ -42,7 +42,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-def say(message: str) -> None:
+def say(message: str, descriptor: int = 2) -> None:
     """Straight to the descriptor: a recorded program may have replaced `sys.stderr`, or be using it just now."""
     with suppress(OSError):
-        os.write(2, f"torchflops: {printable(message)}\n".encode(errors="backslashreplace"))
+        os.write(descriptor, f"torchflops: {printable(message)}\n".encode(errors="backslashreplace"))

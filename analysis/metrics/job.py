@@ -35,7 +35,7 @@ class _Unreadable:
 class _Run:
     files: dict[object, str] = field(default_factory=dict)
     digests: list[Digest] = field(default_factory=list)
-    began_ns: int = 0
+    first_ns: dict[object, int] = field(default_factory=dict)
     command_id: str | None = None
 
 
@@ -65,14 +65,15 @@ def digest_job(
         # Without a rank, a file is known by its content: a trace may lie beside its own Parquet.
         identity = (process.began_ns, process.busy_ns) if rank is None else rank
         if (earlier := run.files.setdefault(identity, name)) != name:
-            notes.append(
-                f"Left out, a duplicate of {'the run' if rank is None else f'rank {rank}'} in {earlier}: {name}"
-            )
+            is_later_job = rank is not None and run.command_id and process.began_ns > run.first_ns[rank]
+            twin = "the run" if rank is None else f"rank {rank}"
+            why = "from a later job of the same command" if is_later_job else f"a duplicate of {twin} in {earlier}"
+            notes.append(f"Left out, {why}: {name}")
             continue
         if rank is None:
             process.metadata.rank = len(run.files) - 1
             result = replace(result, ranks=result.ranks.assign(rank=Coded.full(len(result.ranks), len(run.files) - 1)))
-        run.began_ns = max(run.began_ns, process.began_ns)
+        run.first_ns[identity] = process.began_ns
         run.digests.append(result)
         if len(run.digests) > _MERGE_EVERY:
             run.digests[:] = [Digest.merged(run.digests)]
@@ -89,18 +90,19 @@ def _chosen(runs: dict[tuple[str | None, int | None], _Run], notes: list[str]) -
         run, world = runs[key], key[1]
         return len(run.files) / world if world else bool(run.command_id and run.command_id not in with_ranks)
 
-    key = max(runs, key=lambda key: (fullness(key), runs[key].began_ns))
+    key = max(runs, key=lambda key: (fullness(key), max(runs[key].first_ns.values())))
     run, world = runs.pop(key), key[1]
     for other in runs.values():
         is_relative = run.command_id and other.command_id == run.command_id
         why = "not one of the job's ranks" if is_relative else "from another run"
         notes += [f"Left out, {why}: {name}" for name in other.files.values()]
     digest = Digest.merged(run.digests)
-    if not world and run.command_id and _lived_together(digest):
-        world = len(run.files)
+    if not world and run.command_id:
+        world = len(run.files) if _lived_together(digest) else None
         for process in digest.processes:
             process.metadata.world_size = world
-        return Job(digest, notes, None)
+        if world:
+            return Job(digest, notes, None)
     incomplete = None
     if world and (missing := sorted(rank for rank in range(min(world, 2**20)) if rank not in run.files)):
         incomplete = f"only {len(run.files)} of {world} ranks are here"

@@ -17,12 +17,12 @@ from torch.utils.checkpoint import checkpoint
 import torchflops
 
 START = f"import os, signal, sys, threading, time, torch\n{PRODUCT}\n"
-READY = 'print("ready", flush=True)\n'
+READY = 'os.write(1, b"ready\\n")\n'
 
 
 def started(command):
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0)
-    assert process.stdout.readline() == "ready\n", process.stderr.read()
+    assert os.read(process.stdout.fileno(), 6) == b"ready\n", process.stderr.read()
     return process
 
 
@@ -83,6 +83,7 @@ def test_the_environments_own_sitecustomize_still_runs():
     [
         (signal.SIGTERM, "torch.futures.Future().wait()"),
         (signal.SIGHUP, "time.sleep(60)"),
+        (signal.SIGUSR1, "time.sleep(60)"),
         (signal.SIGTERM, "time.sleep(0.5); print('ran on')"),
     ],
 )
@@ -106,7 +107,7 @@ def test_its_own_handler_saves_its_checkpoint(installing):
             stopping.set()
             callable(before) and before(number, frame)
         {installing}
-        print("ready", flush=True)
+        os.write(1, b"ready\\n")
         stopping.wait(30)
         print("checkpoint saved")
     """
@@ -281,3 +282,87 @@ def test_many_models_do_not_each_cost_a_walk_of_the_heap(recorded):
 
 def test_unnamed_recordings_never_collide():
     assert len({torchflops.record().path for _ in range(20)}) == 20
+
+
+def test_dynamic_shapes_stay_dynamic(recorded):
+    torch.compiler.reset()
+    graphs, layer = [], nn.Linear(4, 4)
+    model = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+
+    def work():
+        for rows in range(2, 14):
+            model(torch.ones(rows, 4))
+        exported = torch.export.export(layer, (torch.ones(4, 4),), dynamic_shapes=({0: torch.export.Dim("rows")},))
+        assert exported.module()(torch.ones(20, 4)).shape == (20, 4)
+
+    assert total_flops(recorded(work)) == 32 * (sum(range(2, 14)) + 20) and len(graphs) == 2
+
+
+def test_profiler_flops_are_what_torch_itself_estimates(recorded):
+    convolution, linear = nn.Conv2d(4, 6, (3, 2), stride=2, padding=(1, 0), groups=2), nn.Linear(5, 7)
+
+    def work():
+        x = linear(convolution(torch.ones(2, 4, 9, 10)))
+        (torch.baddbmm(torch.ones(1), x[0], x[0].mT) * 2 + x[0] @ x[0].mT).sum().backward()
+
+    with torch.profiler.profile(with_flops=True) as stock:
+        work()
+    assert recorded(work).summary["totals"]["profiler_flops"] == sum(event.flops or 0 for event in stock.events())
+
+
+def test_busy_threads_never_turn_sigterm_into_a_crash():
+    body = f"""
+        import multiprocessing
+        def nest(depth):
+            return depth and nest(depth - 1)
+        def work(ready):
+            threading.Thread(target=lambda: [nest(50) for _ in iter(int, 1)], daemon=True).start()
+            {PRODUCT}, ready.set(), time.sleep(60)
+        context = multiprocessing.get_context("fork")
+        for _ in range(6):
+            child = context.Process(target=work, args=[ready := context.Event()])
+            child.start(), ready.wait(), child.terminate(), child.join()
+            print(child.exitcode)
+    """
+    assert behaves_the_same(READY + textwrap.dedent(body)) == ("-15\n" * 6, 0)
+
+
+@pytest.mark.parametrize("ignoring", ["signal.signal(15, signal.SIG_IGN)", "ctypes.CDLL(None).signal(15, 1)"])
+def test_a_signal_that_the_program_ignores_is_no_reason_to_end_it(ignoring):
+    body = f"import ctypes\n{ignoring}\n{READY}time.sleep(1)\nprint('alive')"
+    assert behaves_the_same(body, signal.SIGTERM) == ("alive\n", 0)
+
+
+def test_faulthandler_may_chain_to_the_default():
+    program = script(f"{START}import faulthandler\nfaulthandler.register(15, chain=True)\n{READY}time.sleep(20)")
+    assert outcome(recording(program), signal.SIGTERM) == ("", -signal.SIGTERM)
+
+
+def test_descriptors_that_the_program_closes_and_reuses_are_left_alone():
+    body = """
+        os.closerange(3, 256)
+        files = [open(f"{number}.txt", "w") for number in range(100)]
+    """
+    behaves_the_same(body)
+    assert not any(path.read_text() for path in Path().glob("*.txt"))
+
+
+def test_messages_go_to_the_first_stderr():
+    done, _ = record_script(START + "os.dup2(os.open('log', os.O_WRONLY | os.O_CREAT), 2)")
+    assert "saved" in done.stderr and not Path("log").read_text()
+
+
+def test_compiled_code_on_another_thread_hides_no_optimizer_step():
+    done, report = record_script("""
+        import threading, time, torch
+        model = torch.nn.Linear(4, 4)
+        optimizer, inside, ended = torch.optim.SGD(model.parameters()), threading.Event(), threading.Event()
+        waiting = torch.compile(lambda: torch.compiler.disable(lambda: (inside.set(), ended.wait()))(), backend="eager")
+        for step in range(6):
+            model(torch.ones(1, 4)).sum().backward()
+            optimizer.step()
+            if step == 0:
+                threading.Thread(target=waiting).start(), inside.wait()
+        ended.set()
+    """)
+    assert report.by("step").dropna(subset="step").flops.tolist() == [64] * 5 and "another thread" in done.stderr

@@ -165,3 +165,11 @@ def test_a_blocks_children_are_recorded_beside_it():
         child = multiprocessing.get_context("fork").Process(target=lambda: (product(), product()))
         child.start(), child.join()
     assert [total_flops(torchflops.analyze(name)) for name in ("run.parquet", "run.process1.parquet")] == [240, 480]
+
+
+def test_a_second_job_of_one_command_is_named_as_such():
+    program = Path(spawning("fork"))
+    program.write_text(program.read_text() + '    mp.start_processes(work, nprocs=2, start_method="fork")\n')
+    run("record", "-o", "run/", program)
+    report = torchflops.analyze("run")
+    assert total_flops(report) == 720 and "later job of the same command: run/rank0.2.parquet" in report.notes[0]

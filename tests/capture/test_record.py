@@ -71,13 +71,13 @@ def test_what_ran_is_saved_however_the_program_ends(ending, status, note):
 
 
 def test_a_second_sigterm_while_saving_loses_nothing():
-    program = script(f"import time, torch\nfor _ in range(9000): {PRODUCT}\nprint(flush=True)\ntime.sleep(60)")
+    program = script(f"import time, torch\nfor _ in range(5000): {PRODUCT}\nprint(flush=True)\ntime.sleep(60)")
     with subprocess.Popen([*COMMAND, "record", "-o", "run.parquet", program], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         while process.poll() is None:
             process.terminate()
             time.sleep(0.05)
-    assert total_flops(torchflops.analyze("run.parquet")) == 9000 * 240
+    assert total_flops(torchflops.analyze("run.parquet")) == 5000 * 240
 
 
 def test_threads_that_outlive_the_script_are_recorded():

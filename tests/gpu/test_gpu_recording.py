@@ -254,18 +254,18 @@ def test_a_model_built_on_the_cpu_leaves_cuda_to_a_forked_child_and_to_the_envir
     assert ran_as(torchflops.analyze("run.parquet")) == {("cuda_core", "fp32"): 2**25}
 
 
-def test_a_child_forked_from_a_gpu_recording_computes_on_the_cpu():
+def test_a_child_forked_from_a_gpu_recording_runs_and_is_reported():
     program = script("""
         import multiprocessing, torch
         x = torch.ones(256, 256, device="cuda")
         x @ x
         child = multiprocessing.get_context("fork").Process(target=lambda: torch.ones(4, 5) @ torch.ones(5, 6))
-        child.start(), child.join(60)
+        child.start(), child.join(10)
         x @ x
         print(child.exitcode), child.kill()
     """)
-    assert run("record", "-o", "run/", program).stdout == "0\n"
-    assert sorted(torchflops.analyze("run").by("rank").flops) == [240, 2**26]
+    done = run("record", "-o", "run/", program)
+    assert done.stdout == "0\n" and "not recorded" in done.stderr and total_flops(torchflops.analyze("run")) == 2**26
 
 
 def test_sigterm_ends_a_program_whose_gpu_is_stuck():

@@ -18,6 +18,7 @@ from torchflops.capture.machine import process_facts
 from torchflops.capture.saving.assembly import described
 from torchflops.capture.saving.details import details_of
 from torchflops.capture.saving.enrichment import with_details
+from torchflops.capture.saving.estimates import with_estimates
 from torchflops.capture.saving.spool import export
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
@@ -34,7 +35,7 @@ _PYTHON_FRAME = re.compile(r"nn\.Module: |<built-in |.*\(\d+\): ")
 
 def trace_of_results(results: Any) -> Trace:
     with _export(results) as exported:
-        return _completed(read_kineto(exported), results)
+        return _completed(read_kineto(exported), results, estimated=True)
 
 
 def last_cycle_of(profile: Any) -> Trace:
@@ -67,7 +68,7 @@ def trace_of_profile(profile: Any) -> Trace:
         trace.metadata.gpus = _visible_gpus() if owner.use_device else []
     else:
         trace = read_kineto(owner.kineto_results.rewound())
-    trace = _completed(trace, results)
+    trace = _completed(trace, results, estimated=getattr(owner, "with_flops", False))
     return Trace(trace.events, described(trace.metadata, "profile", this_place(), process_facts()))
 
 
@@ -148,8 +149,9 @@ def _as_chrome_events(results: Any) -> Iterator[dict[str, Any]]:
         }
 
 
-def _completed(trace: Trace, results: Any) -> Trace:
-    return Trace(with_details(trace.events, details_of(results)), replace(trace.metadata, observed=OWN_PROFILE))
+def _completed(trace: Trace, results: Any, estimated: bool) -> Trace:
+    events = with_details(trace.events, details_of(results))
+    return Trace(with_estimates(events) if estimated else events, replace(trace.metadata, observed=OWN_PROFILE))
 
 
 def _visible_gpus() -> list[Gpu]:

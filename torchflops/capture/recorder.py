@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from torchflops.capture.machine import process_facts
-from torchflops.capture.observers import first_work, signals
+from torchflops.capture.observers import first_work
 from torchflops.capture.observers.exits import ended_by
 from torchflops.capture.observers.observer import Observer
 from torchflops.capture.observers.roster import Observers
@@ -19,9 +19,11 @@ from torchflops.capture.saving.spool import Spool
 from torchflops.capture.session import end_inherited_session
 from torchflops.capture.steps.finder import StepFinder
 from torchflops.capture.watchdog import Watchdog
-from torchflops.capture.window import MANUAL, OPTIMIZER, Window
+from torchflops.capture.window import MANUAL, MODULE, OPTIMIZER, Window
 from torchflops.errors import plural
 
+NOTICEABLE_CALLS = 20_000  # saving these takes half a second
+_WRITING_AFTER_A_SIGNAL_S = 10  # the writer goes on by itself afterwards
 running: list["Recorder"] = []
 
 
@@ -37,18 +39,18 @@ class Client(Protocol):
     def deliver(self, spool: Spool, why_partial: str | None) -> None:
         """Turns the spool into a trace, or begins to. It never raises."""
 
-    def wait(self) -> None:
-        """Until the trace is on disk."""
+    def wait(self, seconds: float | None) -> bool:
+        """Whether the trace is on disk, after waiting this long for it."""
 
 
 class Recorder:
-    def __init__(self, window: Window, beside: Path, client: Client, began_s: float) -> None:
+    def __init__(self, window: Window, beside: Path, client: Client, began_s: float, stderr: int) -> None:
         """A delay counts from `began_s`."""
         self.window, self.finished = window, False
         self._client, self._began_s, self._spool = client, began_s, Spool(beside)
         self._lock, self._busy = threading.RLock(), False
         self.steps = StepFinder(window, self._on_step)
-        self._observers = Observers(self._spool.facts.notes)
+        self._observers = Observers(self._spool.facts.notes, stderr)
         self._periods = Periods(self._spool, self._observers)
         self._watchdog: Watchdog | None = None
         self._opened_at: float | None = None
@@ -84,13 +86,15 @@ class Recorder:
         with self._exclusive():
             if not self.finished:
                 self.finished = True
+                if number := self._observers.signal_received():
+                    why_partial, program_ended, self._periods.gpu_may_be_stuck = ended_by(number), False, True
                 self._uninterrupted(partial(self._save, why_partial, program_ended))
 
     def close(self) -> None:
         """After `finish`: waits for the trace, and leaves nothing behind."""
         try:
             if not self._abandoned:
-                self._uninterrupted(self._client.wait)
+                self._wait_for_the_trace()
         finally:
             self.abandon()
             if number := self._observers.signal_received():
@@ -109,7 +113,8 @@ class Recorder:
         """In a forked child, which has neither our threads nor any use for its parent's recording."""
         self._lock, self._watchdog = threading.RLock(), None
         self._periods.disown()
-        self.abandon()
+        self._abandoned = True
+        self.close()
 
     def _begin(self) -> None:
         with self._exclusive(), ExitStack() as afterwards:
@@ -119,8 +124,8 @@ class Recorder:
             if not self._client.is_wanted():
                 self.abandon()
                 return
-            self._observers.watch_endings(self._before_sudden_end)
             self._watchdog = Watchdog(lambda: self._due() is not None, self._act_if_due)
+            self._observers.watch_endings(self._before_sudden_end, hold_signals=self._watchdog.is_alive)
             if time.time() >= self._began_s + self.window.delay:
                 self._follow(0)
 
@@ -134,7 +139,7 @@ class Recorder:
             finally:
                 self._busy = was_busy
 
-    def _uninterrupted(self, job: Callable[[], None]) -> None:
+    def _uninterrupted(self, job: Callable[[], object]) -> None:
         self._watchdog.run(job) if self._watchdog else job()
 
     def _on_step(self, step: int) -> None:
@@ -182,7 +187,7 @@ class Recorder:
         if self._observers.signal_received():
             return self._die
         if self.finished:
-            return None
+            return self._rest if not self._busy and self._client.wait(0) else None
         if self._opened_at is None:
             return partial(self._follow, 0) if window.delay and now >= self._began_s + window.delay else None
         if window.max_ops and self._observers.budget.calls >= window.max_ops:
@@ -207,14 +212,22 @@ class Recorder:
 
     def _die(self) -> None:
         try:
-            self._periods.gpu_may_be_stuck = True
-            self.finish(ended_by(self._observers.signal_received() or 0))
+            self.finish()
         finally:
             self.close()
 
     def _before_sudden_end(self, why_partial: str | None) -> None:
         self.finish(why_partial)
-        self._uninterrupted(self._client.wait)
+        self._wait_for_the_trace()
+
+    def _wait_for_the_trace(self) -> None:
+        seconds = _WRITING_AFTER_A_SIGNAL_S if self._observers.signal_received() else None
+        self._uninterrupted(partial(self._client.wait, seconds))
+
+    def _rest(self) -> None:
+        self._observers.release_signals()
+        if self._watchdog and not self._observers.signal_received():
+            self._watchdog.rest()
 
     def _give_way(self, profile: object) -> None:
         if not self._periods.owns(profile):
@@ -234,15 +247,14 @@ class Recorder:
         describe = Observer("The trace lacks its steps and the process's details", self._spool.facts.notes)
         describe.guarded(self._describe)(program_ended)
         self._client.deliver(self._spool, why_partial)
-        if not self._observers.signal_received():
-            self._observers.release_signals()
-        if self._watchdog and not self._observers.signal_received():
-            self._watchdog.rest()
 
     def _describe(self, program_ended: bool) -> None:
         facts, series = self._spool.facts, self.steps.series
         facts.rank_and_world, facts.python_threads = self._observers.rank_and_world, self._observers.python_threads
         facts.step_source, facts.steps_wanted = series.source, self.window.steps
+        if self.steps.missed_calls:
+            facts.notes.append("Module calls, and steps, were not followed while another thread ran compiled code.")
+            facts.step_source, facts.first_step = None if series.source == MODULE else series.source, 1
         facts.open_step = series.number if program_ended and self.steps.last_step_is_open else None
         facts.step_timings, facts.process = series.timings(), process_facts()
 
@@ -270,13 +282,8 @@ class Recorder:
 
 
 def _after_fork_in_child() -> None:
-    try:
-        for recorder in running[:]:
-            recorder.disown()
-    finally:
-        signals.unblock_after_fork()
+    for recorder in running[:]:
+        recorder.disown()
 
 
-os.register_at_fork(
-    before=signals.block_for_fork, after_in_parent=signals.unblock_after_fork, after_in_child=_after_fork_in_child
-)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -23,8 +23,6 @@ from torchflops.files import StrPath
 from torchflops.launcher import chosen_output, rank_path, this_place, trace_path
 from torchflops.trace.parquet import write_parquet
 
-_NOTICEABLE_CALLS = 20_000  # saving these takes half a second
-
 
 def record(
     path: StrPath | None = None,
@@ -71,7 +69,7 @@ class Recording:
         for name, value in (plan.environment() | {TOP: str(os.getpid())}).items():
             self._environment.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
-        self._recorder = recorder.Recorder(plan.window, plan.folder, self._block, plan.began_s)
+        self._recorder = recorder.Recorder(plan.window, plan.folder, self._block, plan.began_s, stderr=2)
         try:
             self._recorder.take_census()
             self._recorder.attach(at_once=True)
@@ -128,7 +126,7 @@ class _Block:
         return True
 
     def on_pause(self, calls: int) -> None:
-        if calls >= min(_NOTICEABLE_CALLS, self.plan.window.max_ops or _NOTICEABLE_CALLS):
+        if calls >= min(recorder.NOTICEABLE_CALLS, self.plan.window.max_ops or recorder.NOTICEABLE_CALLS):
             say("saving the trace; the program waits meanwhile")
 
     def deliver(self, spool: Spool, why_partial: str | None) -> None:
@@ -140,8 +138,8 @@ class _Block:
         except OSError as error:
             self.failure = TorchflopsError(f"cannot write {self.path}: {error.strerror}")
 
-    def wait(self) -> None:
-        pass
+    def wait(self, seconds: float | None) -> bool:
+        return True
 
     def _write(self, spool: Spool) -> None:
         plan, facts = self.plan, spool.facts

@@ -1,10 +1,10 @@
-"""One period of torch's profiler, over all threads, with shapes and FLOP estimates on. It needs no observer."""
+"""One period of torch's profiler, over all threads, with shapes. It needs no observer."""
 
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torchflops.capture.machine import gpus_with_a_context
 from torchflops.errors import TorchflopsError
 
 _inherited: list["Session"] = []
+_attached_cupti: set[int] = set()
 
 
 def check_no_profiler() -> None:
@@ -30,9 +31,14 @@ def synchronize() -> None:
             torch.cuda.synchronize(index)
 
 
+def is_forked_from_gpu_profile() -> bool:
+    """CUPTI's threads do not survive a fork, and any use of the profiler would wait for them for ever."""
+    return any(pid != os.getpid() for pid in _attached_cupti)
+
+
 def end_inherited_session() -> None:
     """A forked child holds a copy of its parent's profile, which is in the way of any other."""
-    while _inherited:
+    while _inherited and not is_forked_from_gpu_profile():
         _inherited.pop().stop()
 
 
@@ -43,13 +49,16 @@ class Session:
             use_device="cuda" if use_gpu and torch.cuda.is_available() else None,
             use_kineto=True,
             record_shapes=True,
-            with_flops=True,
             experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True),
         )
 
     def prepare(self) -> None:
         """What a schedule's warm-up does."""
+        if is_forked_from_gpu_profile():
+            raise TorchflopsError("this process was forked after the profiler had started on a GPU")
         end_inherited_session()
+        if self.profile.use_device:
+            _attached_cupti.add(os.getpid())
         # Kineto logs each start and stop at its highest level. It reads this once, when first prepared.
         quieten = "KINETO_LOG_LEVEL" not in os.environ
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -73,7 +82,7 @@ class Session:
             self.profile._start_trace()  # torch has no other way out of a prepared profiler
         # torch frees its buffers without waiting for other threads, which may still be writing to them.
         with suppress(AttributeError):
-            _collect_nothing(ProfilerActivity.CUDA, ProfilerActivity.XPU)  # with fewer named, it logs a warning
+            _collect_nothing()
             time.sleep(0.02)
         self.profile.use_device = None
         self.profile.__exit__(None, None, None)
@@ -85,22 +94,24 @@ class Session:
         _inherited.append(self)
         if self.started:
             try:
-                with _without_stderr():
-                    _collect_nothing()
+                _collect_nothing()
                 profiler._run_on_profiler_stop()
             except AttributeError:
                 end_inherited_session()
 
 
-def _collect_nothing(*devices: ProfilerActivity) -> None:
-    torch._C._autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU, *devices})
+def _collect_nothing() -> None:
+    with _without_stderr():  # it logs a warning about timelines, which does not apply to a profile that has ended
+        torch._C._autograd._toggle_collection_dynamic(False, {ProfilerActivity.CPU})
 
 
 @contextmanager
 def _without_stderr() -> Iterator[None]:
-    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
+    with ExitStack() as undo:
+        with suppress(OSError):  # the program may have closed it
+            stderr = os.dup(2)
+            undo.callback(os.close, stderr)
+            undo.callback(os.dup2, stderr, 2)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield

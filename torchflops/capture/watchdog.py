@@ -21,13 +21,17 @@ class Watchdog:
         self._is_due, self._act, self._nudge = is_due, act, _Nudge(act)
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: int | None = None
-        self._alive = self._watching = True
-        start_hidden(self._serve)
+        self.is_alive = self._watching = True
+        try:
+            start_hidden(self._serve)
+        except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+            self.is_alive = False
 
-    def run(self, job: Callable[[], None]) -> None:
+    def run(self, job: Callable[[], object]) -> None:
         """Runs the job out of reach of Ctrl-C. What a signal handler raises meanwhile is raised afterwards."""
-        if not self._alive or threading.get_ident() == self._thread:
-            return job()
+        if not self.is_alive or threading.get_ident() == self._thread:
+            job()
+            return
         done, ended = threading.Lock(), False
         raised: list[BaseException] = []
 
@@ -42,7 +46,7 @@ class Watchdog:
 
         done.acquire()
         self._jobs.put(run_and_tell)
-        while self._alive and not ended:
+        while self.is_alive and not ended:
             try:
                 done.acquire(timeout=1)
             except BaseException as error:
@@ -51,7 +55,6 @@ class Watchdog:
             job()
         if raised:
             raise raised[0]
-        return None
 
     def rest(self) -> None:
         """From now on it only runs jobs, and so takes no time from the program."""
@@ -65,7 +68,7 @@ class Watchdog:
             self._thread = threading.get_ident()
             self._watch()
         finally:
-            self._alive = False
+            self.is_alive = False
 
     def _watch(self) -> None:
         due_since = None

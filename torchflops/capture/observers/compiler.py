@@ -5,9 +5,11 @@ function's code, and torch's own code is back in place for the whole of each com
 what its guards later check are then both exactly what they would be without us.
 """
 
+import os
 import sys
 from collections.abc import Callable
-from threading import get_ident
+from contextlib import nullcontext
+from threading import RLock, get_ident
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ class _Swap(NamedTuple):
     function: FunctionType
     original: CodeType
     ours: CodeType
+    users: set[int]
 
 
 class EagerOnly:
@@ -28,13 +31,17 @@ class EagerOnly:
         self._swaps: list[_Swap] = []
         self._compiled_calls: dict[int, int] = {}
         """For each thread that is inside a compiled function, the frame that entered it."""
-        self._allowed = False
+        self._allowed, self._settling, self._pid = False, RLock(), os.getpid()
 
-    def swap(self, observer: Observer, function: Any, template: Any, callback: Callable[..., object]) -> None:
-        """Outside compiled calls, the function runs the template's code, with its own globals."""
+    def swap(self, observer: Observer, function: Any, template: Any, callback: Callable[..., object]) -> set[int]:
+        """Outside compiled calls, the function runs the template's code, with its own globals.
+
+        Code is shared by all threads. Once the caller has added threads to the returned set, compiled calls on
+        other threads leave this swap in place.
+        """
         code, original = template.__code__, function.__code__
         constants = tuple(callback if each == _CALLBACK else each for each in code.co_consts)
-        swap = _Swap(function, original, code.replace(co_consts=constants, co_name=original.co_name))
+        swap = _Swap(function, original, code.replace(co_consts=constants, co_name=original.co_name), set())
 
         @observer.undo.callback
         def restore() -> None:
@@ -43,6 +50,7 @@ class EagerOnly:
 
         self._swaps = [*self._swaps, swap]
         self._settle()
+        return swap.users
 
     def watch(self, observer: Observer, on_compiled_call: Callable[[int], None]) -> None:
         """`on_compiled_call` gets a number for each compiled function that eager code calls, before it runs."""
@@ -76,6 +84,7 @@ class EagerOnly:
         self._settle()
 
     def _settle(self) -> None:
-        for function, original, ours in self._swaps:
-            # No call stands between the test and the store, so no other thread can come between them.
-            function.__code__ = ours if self._allowed and not self._compiled_calls else original
+        with self._settling if os.getpid() == self._pid else nullcontext():  # a fork may have left it locked
+            for function, original, ours, users in self._swaps:
+                in_the_way = self._compiled_calls.keys() & users if users else self._compiled_calls
+                function.__code__ = ours if self._allowed and not in_the_way else original

@@ -25,6 +25,7 @@ def watch_exits(observer: Observer, save: Callable[[str | None], None]) -> None:
             save(ended_by(number))
 
     observer.before(os, "_exit", lambda status: save("The program ended early with os._exit." if status else None))
+    observer.before(os, "abort", lambda: save(ended_by(signal.SIGABRT)))
     for name in ("execv", "execve"):
         observer.before(os, name, lambda path, *_, **__: save(REPLACED) if os.access(path, os.X_OK) else None)
     observer.before(os, "kill", lambda pid, number: on_signal(number, pid in (os.getpid(), 0, -os.getpgrp())))

@@ -31,7 +31,7 @@ def watch_first_work(observer: Observer, on_work: Callable[[], None], on_cuda: C
 
     @never_compiled
     def first_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        on_work()
+        observer.guarded(on_work)()
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")
         # The call that got here began before the profiler did, so it is made anew for the profiler to see.
@@ -41,13 +41,14 @@ def watch_first_work(observer: Observer, on_work: Callable[[], None], on_cuda: C
 
     @cache
     def library(namespace: str) -> Any:
-        opened = torch.library.Library(namespace, "IMPL")
-        observer.undo.callback(opened._destroy)
+        # torch.library would remove the kernels at exit, before the program's early exit handlers have run.
+        opened = torch._C._dispatch_library("IMPL", namespace, "")
+        observer.undo.callback(opened.reset)
         return opened
 
     for name in filter(is_dense, torch._C._dispatch_get_all_op_names()):
         if not (has_kernel(name, _KEY) or has_kernel(name, "CompositeImplicitAutograd")):
-            library(name.partition("::")[0]).impl(name, partial(first_call, name), _KEY)
+            library(name.partition("::")[0]).impl(name, _KEY, partial(first_call, name), False)
             _kept_alive.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY))
     observer.undo.callback(_let_other_threads_arrive)
     torch.cuda._lazy_call(observer.guarded(on_cuda))

@@ -1,16 +1,15 @@
 """What all observers share: every change is undone, and no failure of ours reaches the program."""
 
-import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
-from traceback import walk_tb
 from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import torch
 
 from torchflops.capture.imports import when_imported
+from torchflops.capture.interruptions import raise_if_the_programs
 
 P = ParamSpec("P")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -84,11 +83,3 @@ def never_compiled(function: Function) -> Function:
         skip = eval_frame._FrameAction.SKIP
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
-
-
-def raise_if_the_programs(error: Exception) -> None:
-    """Python runs a signal handler wherever the main thread is, so its timeout can surface in our code."""
-    handlers = map(signal.getsignal, signal.valid_signals())
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
-    if any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__)):
-        raise error

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -20,10 +21,12 @@ def _after_step(self: Any) -> None:
 def watch_optimizers(observer: Observer, eager: EagerOnly, on_step: Callable[[Any], None]) -> None:
     def observe(optimizer: Any) -> None:
         if not _is_inside_itself(sys._getframe(3)):  # as when a subclass calls super().step()
+            training_threads.add(get_ident())
             on_step(optimizer)
 
     # torch calls this empty method after each step, for profilers.
-    eager.swap(observer, torch.optim.Optimizer._optimizer_step_code, _after_step, observer.guarded(observe))
+    hook = torch.optim.Optimizer._optimizer_step_code
+    training_threads = eager.swap(observer, hook, _after_step, observer.guarded(observe))
 
 
 def _is_inside_itself(frame: FrameType) -> bool:

@@ -21,7 +21,8 @@ from torchflops.capture.steps.finder import StepFinder
 
 
 class Observers:
-    def __init__(self, notes: list[str]) -> None:
+    def __init__(self, notes: list[str], stderr: int) -> None:
+        self._stderr = stderr
         self.budget = Budget()
         self.rank_and_world: tuple[int, int] | None = None
         self._signals, self._thread_ids = Signals(), set[int | None]()
@@ -74,8 +75,9 @@ class Observers:
     def watch_first_work(self, on_work: Callable[[], None], on_cuda: Callable[[], None]) -> bool:
         return self.first_work.attach(watch_first_work, on_work, on_cuda).active
 
-    def watch_endings(self, save: Callable[[str | None], None]) -> None:
-        self._held_signals.attach(self._signals.watch)
+    def watch_endings(self, save: Callable[[str | None], None], hold_signals: bool) -> None:
+        if hold_signals:
+            self._held_signals.attach(self._signals.watch, self._stderr)
         self._exits.attach(watch_exits, save)
 
     def signal_received(self) -> int | None:

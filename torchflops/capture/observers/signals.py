@@ -1,123 +1,99 @@
 """Holds back a signal that would kill the program until the trace is saved, unseen by the program.
 
-faulthandler's native handler writes to a pipe, even while the main thread waits in native code. Python still
-reports the default handler, and one that the program sets replaces ours.
+The handler is libc's own `sigignore`, which takes the signal's number and has it ignored from then on. So it works on
+any thread, even while Python waits in native code, and that the signal is now ignored is the sign that it came.
+Python still reports the default handler, and one that the program sets replaces ours.
 """
 
+import _signal
 import ctypes
 import faulthandler
 import os
 import signal
 import sys
-import termios
-import weakref
 from pathlib import Path
-from threading import local
+from typing import Any
 
-from torchflops.capture.background import start_detached
-from torchflops.capture.observers.observer import Observer
+from torchflops.capture.background import Descriptor, start_detached
+from torchflops.capture.observers.observer import Observer, never_compiled
 
-_FATAL = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-_DEFAULT = None  # SIG_DFL as a pointer
-
-_python = ctypes.PyDLL(None)
-_python.PyOS_getsig.restype = _python.PyOS_setsig.restype = ctypes.c_void_p
-_python.PyOS_setsig.argtypes = [ctypes.c_int, ctypes.c_void_p]
-_forking = local()
-
-
-class _PipeEnd:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def flush(self) -> None:
-        pass
-
-
-class _Held:
-    def __init__(self, observer: Observer, number: int, reading: int, writing: int) -> None:
-        self.number, self._reading = number, reading
-        os.set_blocking(writing, False)
-        # With one thread's traceback only, a signal that lands on a native thread would write nothing.
-        faulthandler.register(number, end := _PipeEnd(writing), all_threads=True)
-        # faulthandler lets go of the file if the program registers this signal itself.
-        self._is_ours, self._handler = weakref.ref(end), _python.PyOS_getsig(number)
-        observer.undo.callback(self._release)
-
-    def has_arrived(self) -> bool:
-        """Asks how much the pipe holds, without letting go of the GIL."""
-        waiting = ctypes.c_int()
-        _python.ioctl(self._reading, ctypes.c_ulong(termios.FIONREAD), ctypes.byref(waiting))
-        return waiting.value > 0
-
-    def renew(self) -> None:
-        """The program may have put the default back, as Lightning does after a fit."""
-        if self._is_ours() and _python.PyOS_getsig(self.number) is _DEFAULT:
-            just_set = _python.PyOS_setsig(self.number, self._handler)
-            if just_set is not _DEFAULT:
-                _python.PyOS_setsig(self.number, just_set)
-
-    def _release(self) -> None:
-        if not self._is_ours():
-            return
-        action = ctypes.create_string_buffer(512)  # a struct sigaction, only handed back
-        _python.sigaction(self.number, None, action)
-        was_replaced = _python.PyOS_getsig(self.number) != self._handler
-        faulthandler.unregister(self.number)
-        if was_replaced:
-            _python.sigaction(self.number, action, None)
+# Not SIGINT or SIGQUIT, which libc's `system` ignores while it waits.
+_HELD = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+_DEFAULT, _IGNORED = 0, 1
 
 
 class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         """The signal that is being held back."""
-        self._held: list[_Held] = []
-        self._pid, self._lifeline = os.getpid(), -1
+        self._held: set[int] = set()
+        self._lifeline: Descriptor | None = None
+        self._pid, self._is_saving = os.getpid(), False
 
-    def watch(self, observer: Observer) -> None:
-        pipes = {number: _pipe(observer) for number in _FATAL if _python.PyOS_getsig(number) is _DEFAULT}
-        watched, self._lifeline = _pipe(observer)
-        script = str(Path(__file__).with_name("signals_deadline.py"))
-        descriptors = [watched, *(reading for reading, _ in pipes.values())]
-        command = [sys.executable, "-I", "-S", script, *map(str, [self._pid, *descriptors])]
-        start_detached(command, descriptors, quiet=True)
-        observer.undo.callback(self._look)  # after the handlers have gone, so that no signal falls between
-        self._held = [_Held(observer, number, *pipe) for number, pipe in pipes.items()]
+    def watch(self, observer: Observer, stderr: int) -> None:
+        self._libc = ctypes.PyDLL(None)
+        self._libc.signal.argtypes = [ctypes.c_int, ctypes.c_void_p]
+        self._ours = ctypes.cast(self._libc.sigignore, ctypes.c_void_p).value
+        watched, written = os.pipe()
+        try:
+            self._lifeline = Descriptor(written)
+            observer.undo.callback(self._lifeline.close)
+            script = str(Path(__file__).with_name("signals_deadline.py"))
+            start_detached([sys.executable, "-I", "-S", script, str(self._pid), str(watched)], [watched], stderr)
+        finally:
+            os.close(watched)
+        observer.undo.callback(self._release, *_HELD)
+        set_handler, hold, release = _signal.signal, observer.guarded(self._hold), observer.guarded(self._release)
+
+        def setting(number: Any, handler: Any, /) -> Any:
+            release(number)
+            try:
+                return set_handler(number, handler)
+            finally:
+                hold(number)  # the program may have put the default back, as Lightning does after a fit
+
+        observer.patch(_signal, "signal", never_compiled(setting))
+        observer.before(faulthandler, "register", lambda signum, *_, **__: self._release(signum))
+        self._hold(*_HELD)
 
     def check(self) -> None:
         """Call this often."""
-        for each in self._held:
-            each.renew()
-        self._look()
+        for number in tuple(self._held):
+            handler, masks_others = self._action(number)
+            if handler == _IGNORED and not masks_others and number in self._held:
+                self.received = self.received or number
+            elif handler != self._ours:
+                self._forget(number)  # native code has taken it over
 
     def announce_saving(self) -> None:
         """Earns more time before the deadline."""
-        if self._held:
-            os.write(self._lifeline, b"saving")
+        self._is_saving = True
+        self._tell_deadline()
 
-    def _look(self) -> None:
-        if os.getpid() != self._pid:
-            self.received = None
-        elif not self.received:
-            self.received = next((each.number for each in self._held if each.has_arrived()), None)
+    def _action(self, number: int) -> tuple[int, bool]:
+        """The handler, and whether it has a mask: C's `signal` sets one, and `sigignore` does not."""
+        words = (ctypes.c_ulong * 64)()
+        self._libc.sigaction(number, None, words)
+        return words[0], bool(words[1])
 
+    def _hold(self, *numbers: int) -> None:
+        for number in _HELD:
+            if number in numbers and self._action(number)[0] == _DEFAULT:
+                self._libc.signal(number, self._ours)
+                self._held.add(number)
+        self._tell_deadline()
 
-def _pipe(observer: Observer) -> tuple[int, int]:
-    ends = os.pipe()
-    for end in ends:
-        observer.undo.callback(os.close, end)
-    return ends
+    def _release(self, *numbers: int) -> None:
+        self.check()
+        for number in self._held.intersection(numbers):
+            self._forget(number)
+            if self._libc.signal(number, _DEFAULT) == _IGNORED:
+                self.received = self.received or number
 
+    def _forget(self, number: int) -> None:
+        self._held.discard(number)
+        self._tell_deadline()
 
-def block_for_fork() -> None:
-    """Until a forked child has dropped our handlers, a signal to it would be taken for one to its parent."""
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FATAL)
-
-
-def unblock_after_fork() -> None:
-    if (mask := vars(_forking).pop("mask", None)) is not None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    def _tell_deadline(self) -> None:
+        if self._lifeline and os.getpid() == self._pid:
+            self._lifeline.write(f"{sum(1 << number - 1 for number in self._held)} {self._is_saving:d}\n".encode())

@@ -2,41 +2,51 @@
 
 import atexit
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
 
 import torch
 
-from torchflops.capture.observers.exits import REPLACED
+from torchflops.capture.observers.exits import REPLACED, ended_by
 from torchflops.capture.observers.first_work import could_start_cuda
 from torchflops.capture.processes import startup
 from torchflops.capture.processes.handover import Handover
 from torchflops.capture.processes.plan import Plan, is_top
-from torchflops.capture.recorder import Recorder
+from torchflops.capture.recorder import NOTICEABLE_CALLS, Recorder
 from torchflops.capture.saving.spool import Spool
+from torchflops.capture.session import is_forked_from_gpu_profile
 from torchflops.errors import say
 
 
 class _Agent:
     def __init__(self, plan: Plan, started_s: float) -> None:
-        self._plan, self._handover = plan, Handover(plan, started_s)
-        self.recorder = Recorder(plan.window, plan.folder, self, plan.began_s)
+        self._plan, self._handover = plan, Handover(plan, started_s, startup.stderr)
+        self.recorder = Recorder(plan.window, plan.folder, self, plan.began_s, startup.stderr())
 
     def is_wanted(self) -> bool:
         is_compile_worker = f"torch{os.sep}_inductor{os.sep}" in "".join(sys.argv[:1])
-        return not (is_compile_worker or torch.utils.data.get_worker_info())
+        if is_compile_worker or torch.utils.data.get_worker_info():
+            return False
+        if is_forked_from_gpu_profile():
+            cause = "it was forked after the profiler had started on a GPU; start it with `spawn`"
+            say(f"warning: process {os.getpid()} computes but is not recorded: {cause}", startup.stderr())
+            return False
+        return True
 
     def on_pause(self, calls: int) -> None:
-        if not self._plan.quiet and (calls or self._plan.is_root):
-            say("saving the trace; the program waits meanwhile")
+        if not self._plan.quiet and (is_top() or calls >= NOTICEABLE_CALLS):
+            say("saving the trace; the program waits meanwhile", startup.stderr())
 
     def deliver(self, spool: Spool, why_partial: str | None) -> None:
+        if why_partial == ended_by(signal.SIGTERM) and not (is_top() or spool.facts.rank_and_world):
+            spool.facts.omissions.remove(why_partial)  # this is how a pool dismisses its workers
         if self.recorder.has_begun or is_top():
             self._handover.send(spool, keeps_empty_trace=self._plan.is_root and why_partial != REPLACED)
 
-    def wait(self) -> None:
-        self._handover.wait()
+    def wait(self, seconds: float | None) -> bool:
+        return self._handover.wait(seconds)
 
 
 _agents: list[_Agent] = []

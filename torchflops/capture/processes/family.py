@@ -1,7 +1,7 @@
 """The traces that the processes of one command write: each one's place in the job, and its file."""
 
 import os
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -45,11 +45,11 @@ def relatives(plan: Plan) -> list[Path]:
 
 def free_path(plan: Plan, place: Place, is_top: bool) -> Path:
     """The output itself for the command's own process, and a name beside it for each other."""
-    path = rank_path(plan.output, place) if is_top or place.world_size > 1 else None
-    numbers = count(1)
-    while path is None or _is_of_this_command(path, plan):
-        path = path_with_label(plan.output, f"process{next(numbers)}")
-    return path
+    own = [rank_path(plan.output, place)] if is_top or place.world_size > 1 else []
+    # A command may run one job after another, as Lightning's ddp_spawn does to fit and then to test.
+    labels = (f"rank{place.rank}.{n + 1}" if place.world_size > 1 else f"process{n}" for n in count(1))
+    paths = chain(own, (path_with_label(plan.output, label) for label in labels))
+    return next(path for path in paths if not _is_of_this_command(path, plan))
 
 
 def note_of_relatives(paths: list[Path]) -> str:

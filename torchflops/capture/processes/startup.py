@@ -5,9 +5,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from torchflops.capture.background import Descriptor
 from torchflops.capture.imports import when_imported
 from torchflops.capture.processes.plan import TOP, Plan, is_top
 from torchflops.errors import say
@@ -15,9 +17,17 @@ from torchflops.errors import say
 _AGENT = "torchflops.capture.processes.agent"
 started_s: list[float] = []
 """When this process began, if it did so under a plan."""
+_first_stderr: list[Descriptor] = []
+
+
+def stderr() -> int:
+    """The one that the process began with: a program may point its own at a log, or capture it."""
+    return (_first_stderr and _first_stderr[0].number) or 2
 
 
 def follow_the_plan() -> None:
+    with suppress(OSError):
+        _first_stderr.append(Descriptor(os.dup(2)))
     os.environ.setdefault(TOP, str(os.getpid()))
     started_s.append(time.time())
     atexit.register(_safely(_at_exit))  # the first to be registered, and so the last to run
@@ -49,7 +59,7 @@ def _at_exit() -> None:
     if agent := sys.modules.get(_AGENT):
         agent.end()
     elif is_top() and (plan := Plan.of_this_process()):
-        import_module("torchflops.capture.processes.handover").end_without_torch(plan, started_s[0])
+        import_module("torchflops.capture.processes.handover").end_without_torch(plan, started_s[0], stderr)
 
 
 def _safely(function: Callable[..., object]) -> Callable[..., None]:
@@ -57,6 +67,6 @@ def _safely(function: Callable[..., object]) -> Callable[..., None]:
         try:
             function(*arguments)
         except Exception as error:
-            say(f"warning: process {os.getpid()} is not recorded ({type(error).__name__}: {error})")
+            say(f"warning: process {os.getpid()} is not recorded ({type(error).__name__}: {error})", stderr())
 
     return run

@@ -92,4 +92,5 @@ def _warn_if_nothing_is_recorded(plan: Plan, name: str) -> None:
         while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.05)
     if not (family.relatives(plan) or any(plan.folder.glob(".torchflops-*"))):
-        say(f"warning: nothing was recorded: {name} started no Python (3.11 or later) that computed with torch.")
+        cause = "was killed first, or started no Python (3.11 or later) that computed with torch"
+        say(f"warning: nothing was recorded: {name} {cause}.")

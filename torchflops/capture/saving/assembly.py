@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from torchflops.capture.dense import is_dense
 from torchflops.capture.saving import enrichment
 from torchflops.capture.saving.details import Details
+from torchflops.capture.saving.estimates import with_estimates
 from torchflops.capture.saving.spool import FACTS, Facts, Period
 from torchflops.errors import ForeignFileError, NameTakenError, TorchflopsError
 from torchflops.host import cpu_name
@@ -71,13 +72,19 @@ def assembled(spool: Path, facts: Facts) -> Trace:
         if (details := spool / f"{period.name}.details").exists():
             events = enriched(events, "The trace lacks what only the profile in memory knew", _with_details, details)
         observed = replace(OWN_PROFILE, host_work=events is not trace.events)
+        events = enriched(events, "torch's own estimates were left out", with_estimates)
         events = enriched(events, "The clock samples were left out", enrichment.with_samples, period.samples)
         events = enrichment.only_the_capture(events) if period.only_a_capture else events
         yield Trace(events, replace(trace.metadata, observed=observed))
 
     trace = joined([trace for period in facts.periods for trace in read(period)])
     events = enriched(
-        trace.events, "The trace has no steps", enrichment.with_step_spans, facts.step_source, facts.open_step
+        trace.events,
+        "The trace has no steps",
+        enrichment.with_step_spans,
+        facts.step_source,
+        facts.first_step,
+        facts.open_step,
     )
     if facts.python_threads is not None:
         loss = "Work that an operator hands to its pool threads may count twice"

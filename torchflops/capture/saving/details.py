@@ -4,14 +4,14 @@ import re
 from functools import cache
 from typing import Any, TypedDict
 
+from torchflops import markers
 from torchflops.capture.dense import is_dense
 
 _CUSTOM_OPERATOR = re.compile(r"(?!(aten|autograd|torch|profiler|prim|_?c10d\w*|inductor|fsdp)::)\w+::\w+$|triton_tem")
+_NEVER_REWRITTEN = ("aten::", "autograd::", markers.PREFIX)
 
 
 class Details(TypedDict):
-    flops: list[tuple[int, int]]
-    """torch's estimates."""
     labels: list[tuple[int, str]]
     """As they were typed: the export rewrites backslashes and other letters."""
     devices: list[tuple[int, str]]
@@ -19,28 +19,18 @@ class Details(TypedDict):
 
 
 def details_of(results: Any) -> Details:
-    events = results.events()
-    return Details(
-        flops=[(event.correlation_id(), event.flops()) for event in events if event.flops()],
-        labels=[
-            (event.correlation_id(), event.name())
-            for event in events
-            if event.is_user_annotation() and event.device_type().name == "CPU"
-        ],
-        devices=_tensor_devices(results),
-    )
-
-
-def _tensor_devices(results: Any) -> list[tuple[int, str]]:
-    devices, pending = [], results.experimental_event_tree()
+    details, pending = Details(labels=[], devices=[]), results.experimental_event_tree()
     may_compute = cache(lambda name: is_dense(name) or _CUSTOM_OPERATOR.match(name))
     while pending:
         node = pending.pop()
-        inputs = node.extra_fields.inputs if may_compute(node.name) and node.tag.name == "TorchOp" else ()
-        if tensors := [each for each in inputs if hasattr(each, "storage_data_ptr")]:
-            devices.append((node.correlation_id, _device_of(tensors)))
         pending += node.children
-    return devices
+        name = node.name
+        if may_compute(name) and node.tag.name == "TorchOp":
+            tensors = [each for each in node.extra_fields.inputs if hasattr(each, "storage_data_ptr")]
+            details["devices"] += [(node.correlation_id, _device_of(tensors))] if tensors else []
+        elif not name.startswith(_NEVER_REWRITTEN) and node.tag.name == "TorchOp":
+            details["labels"].append((node.correlation_id, name))
+    return details
 
 
 def _device_of(tensors: list[Any]) -> str:

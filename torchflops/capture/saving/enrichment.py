@@ -20,11 +20,7 @@ def with_details(events: Events, details: Details) -> Events:
         kept = take(events.category.isin(*categories), rows, False)
         return rows[kept], Coded.of(value for _, value in pairs)[kept]
 
-    rows, flops = found(details["flops"], "op")
-    estimates = np.full(len(events), NONE)
-    estimates[rows] = flops.array(np.uint64)
     return events.assign(
-        profiler_flops=estimates,
         name=events.name.replace(*found(details["labels"], "label")).distinct(),
         tensor_device=events.tensor_device.replace(*found(details["devices"], "op")).distinct(),
     )
@@ -51,7 +47,7 @@ def only_the_capture(events: Events) -> Events:
     return events[during | events.category.isin("capture")]
 
 
-def with_step_spans(events: Events, source: str | None, open_step: int | None) -> Events:
+def with_step_spans(events: Events, source: str | None, first_step: int, open_step: int | None) -> Events:
     """Turns one source's marks at each step's start and end into one event, and drops the other marks."""
     is_mark = events.category.isin("step_start", "step_end")
     rows = indices(is_mark & events.attributes.test(lambda text: from_attributes(text).get("source") == source))
@@ -62,7 +58,7 @@ def with_step_spans(events: Events, source: str | None, open_step: int | None) -
         in_model = events.category.isin("module", "replay") | (events.forward_thread > 0)
         in_model |= events.name.test(lambda name: name.startswith("Torch-Compiled Region"))
         ends[str(open_step)] = (events.start_ns + events.duration_ns)[in_model].max(initial=0)
-    whole = [name for name in starts if name in ends]
+    whole = [name for name in starts if name in ends and int(name) >= first_step]
     steps = events[np.array([starts[name] for name in whole], np.int64)]
     steps = steps.assign(
         category=Coded.full(len(steps), "step"),

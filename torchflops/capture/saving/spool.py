@@ -37,6 +37,7 @@ class Facts:
     rank_and_world: tuple[int, int] | None = None
     python_threads: list[int] | None = None
     step_source: str | None = None
+    first_step: int = 0
     open_step: int | None = None
     """The last step, if only the end of the program ended it."""
     steps_wanted: int | None = None

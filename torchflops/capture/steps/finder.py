@@ -33,10 +33,11 @@ class StepFinder:
         self._series = {source: StepSeries(source) for source in SOURCES}
         self._fingerprint = 0
         self._called: set[int] = set()
+        self._eager_threads, self._compiled_threads = set[int](), set[int]()
         self._checked: set[int] = set()
         self._leading_optimizer: Callable[[], Optimizer | None] = lambda: None
         self._other_optimizers: set[int] = set()
-        self._model_was_called = self._optimizer_was_seen = False
+        self._optimizer_was_seen = False
         self._weights_when_expected: int | None = None
 
     @property
@@ -47,6 +48,14 @@ class StepFinder:
     def last_step_is_open(self) -> bool:
         """Only the next call ends a step that a call began."""
         return self.source == MODULE and bool(self._called)
+
+    @property
+    def missed_calls(self) -> bool:
+        """While one thread is in compiled code, no thread's module calls are seen."""
+        return (
+            bool(self._eager_threads and self._compiled_threads)
+            and len(self._eager_threads | self._compiled_threads) > 1
+        )
 
     def is_outermost(self) -> bool:
         """Not inside a module, a backward pass (where a checkpoint runs modules again) or an export."""
@@ -81,13 +90,16 @@ class StepFinder:
             self._other_optimizers.add(id(optimizer))
 
     def on_model(self, model: nn.Module) -> None:
-        self._model_was_called = True
+        self._eager_threads.add(threading.get_ident())
         self._expect_optimizer(id(model), lambda held: not held.isdisjoint(map(id, model.parameters())))
         self._on_outermost(id(model))
 
     def on_compiled_call(self, function: int) -> None:
         """A compiled function hides the modules that it calls."""
-        if not self._model_was_called and self.is_outermost():
+        if not self.is_outermost():
+            return
+        self._compiled_threads.add(threading.get_ident())
+        if not self._eager_threads:
             self._expect_optimizer(function, bool)
             self._on_outermost(function)
 

@@ -7,7 +7,7 @@ from weakref import ref
 from torch import jit, nn
 
 from torchflops import markers
-from torchflops.capture.observers.observer import raise_if_the_programs
+from torchflops.capture.interruptions import raise_if_the_programs
 from torchflops.capture.steps.census import Census
 
 
