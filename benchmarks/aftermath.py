@@ -34,11 +34,7 @@ def turn(process):
 
 def compare(folder):
     record = ["-m", "torchflops", "record", "--quiet", "--skip", str(20 + TURNS * STEPS_A_TURN + 5), "--steps", "4"]
-    ways = {
-        "unrecorded": (False, {}),
-        "recorded": (True, {}),
-        "recorded, TEARDOWN_CUPTI=1": (True, {"TEARDOWN_CUPTI": "1"}),
-    }
+    ways = {"unrecorded": (False, {}), "recorded": (True, {}), "CUPTI left attached": (True, {"TEARDOWN_CUPTI": "0"})}
     players = [
         (
             name,

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import COMMAND, ROOT, flops_by, run, script, total_flops
+from support import COMMAND, ROOT, flops_by, run, run_python, script, total_flops
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -282,3 +282,25 @@ def test_sigterm_ends_a_program_whose_gpu_is_stuck():
         process.terminate()
         assert process.wait(20) == -signal.SIGTERM
     assert total_flops(torchflops.analyze("run.parquet")) == 2**25
+
+
+def test_graphs_and_later_profiles_work_after_cupti_has_been_detached():
+    program = script("""
+        import torch, torchflops
+        x, graph = torch.ones(256, 256, device="cuda"), torch.cuda.CUDAGraph()
+        for round in range(12):
+            with torchflops.record("run.parquet", overwrite=True):
+                x @ x
+                if round % 4 == 0:
+                    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                        y = x @ x
+            graph.replay()
+            assert y[0, 0] == 256
+            assert torchflops.analyze("run.parquet").by("precision").query("unit == 'cuda_core'").flops.sum() == 2**25
+            with torch.profiler.profile(record_shapes=True) as own:
+                x @ x, graph.replay()
+            assert torchflops.analyze(own).by("launch").query("kind == 'kernel'").shape[0] >= 2
+        with torchflops.record("last.parquet"):
+            x @ x
+    """)
+    run_python(program)

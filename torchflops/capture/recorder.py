@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from torchflops.capture.cupti import detach_cupti
 from torchflops.capture.machine import process_facts
 from torchflops.capture.observers import first_work
 from torchflops.capture.observers.exits import ended_by
@@ -81,14 +82,15 @@ class Recorder:
     def mark_step(self) -> None:
         self._observers.steps.guarded(self.steps.advance)(MANUAL)
 
-    def finish(self, why_partial: str | None = None, *, program_ended: bool = False) -> None:
+    def finish(self, why_partial: str | None = None, *, program_ended: bool = False, runs_on: bool = False) -> None:
         """Saves once. The program waits until the profile is in the spool."""
         with self._exclusive():
             if not self.finished:
                 self.finished = True
                 if number := self._observers.signal_received():
-                    why_partial, program_ended, self._periods.gpu_may_be_stuck = ended_by(number), False, True
-                self._uninterrupted(partial(self._save, why_partial, program_ended))
+                    why_partial, program_ended, runs_on = ended_by(number), False, False
+                    self._periods.gpu_may_be_stuck = True
+                self._uninterrupted(partial(self._save, why_partial, program_ended, runs_on))
 
     def close(self) -> None:
         """After `finish`: waits for the trace, and leaves nothing behind."""
@@ -155,7 +157,7 @@ class Recorder:
     def _follow(self, step: int) -> None:
         action = self.window.action(step)
         if action == "DONE":
-            self.finish()
+            self.finish(runs_on=True)
             return
         if self._periods.is_open and (self._ends_cycle or action == "NONE"):
             self._uninterrupted(self._periods.stop)
@@ -196,8 +198,10 @@ class Recorder:
                 f"The recording is partial: it stopped at its budget of about {window.max_ops:,} operator calls, and "
                 "the program ran on. Choose a window with --skip and --steps or --delay and --seconds, or raise "
                 "--max-ops.",
+                runs_on=True,
             )
-        return self.finish if window.seconds and now >= self._opened_at + window.seconds else None
+        is_over = window.seconds and now >= self._opened_at + window.seconds
+        return partial(self.finish, runs_on=True) if is_over else None
 
     def _act_if_due(self) -> None:
         # A program that has been killed must not run on, so its main thread waits here for whoever is saving.
@@ -237,7 +241,7 @@ class Recorder:
                 "allows one at a time. Remove that profiler, or pass it to torchflops.analyze."
             )
 
-    def _save(self, why_partial: str | None, program_ended: bool) -> None:
+    def _save(self, why_partial: str | None, program_ended: bool, runs_on: bool) -> None:
         self._observers.announce_saving()
         if self._periods.is_recording and not program_ended:
             self._client.on_pause(self._observers.budget.calls)
@@ -247,6 +251,8 @@ class Recorder:
         describe = Observer("The trace lacks its steps and the process's details", self._spool.facts.notes)
         describe.guarded(self._describe)(program_ended)
         self._client.deliver(self._spool, why_partial)
+        if runs_on and not self.steps.timing:
+            Observer("CUPTI stayed attached", []).guarded(detach_cupti)()
 
     def _describe(self, program_ended: bool) -> None:
         facts, series = self._spool.facts, self.steps.series

@@ -84,7 +84,7 @@ class Recording:
         why_partial = f"The program ended early with {kind.__name__}." if kind and failed else None
         with self._environment:
             try:
-                self._recorder.finish(why_partial, program_ended=not failed)
+                self._recorder.finish(why_partial, program_ended=not failed, runs_on=True)
             finally:
                 self._recorder.close()
         for note in self._block.notes + self._misplaced_window:
