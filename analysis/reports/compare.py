@@ -114,7 +114,7 @@ def _busy_us(before: Results, after: Results, per: Per) -> list[float]:
             ((per == "step" and run.summary["steps"]) or run.summary["totals"])["busy_us"] for run in (before, after)
         ]
     old, new = _case_times(before), _case_times(after)
-    return [sum(times[case] for case in old.keys() & new.keys()) for times in (old, new)]
+    return [sum(times[case] for case in old if case in new) for times in (old, new)]
 
 
 def _case_times(run: Results) -> dict[tuple[Any, ...], float]:

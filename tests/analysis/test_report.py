@@ -1,4 +1,5 @@
 import csv
+import html
 import io
 import json
 import os
@@ -11,6 +12,8 @@ import pytest
 from support import DATA, GEMMS, ROOT, edited, h200, loaded, refused, run, run_json, run_python, saved
 
 import torchflops
+from torchflops.analysis.reports.fields import TFLOPS
+from torchflops.analysis.reports.views.catalogue import VIEWS
 from torchflops.names import PLOTS
 
 GROUPED = ("precision", "op", "shape", "kernel", "launch", "label", "module", "step", "rank", "phase")
@@ -258,3 +261,10 @@ def test_count_without_nsight_compute_gives_the_remedy():
         pytest.skip("Nsight Compute is installed where `count` always looks")
     message = refused("count", "--", sys.executable, env=os.environ | {"PATH": "", "CUDA_HOME": "."})
     assert "`ncu` is not on PATH" in message and not os.listdir()
+
+
+def test_one_declaration_gives_a_view_its_help_its_tooltips_and_its_row_in_the_manual():
+    page, manual = torchflops.analyze(h200("gpt_train")).to_html(), (ROOT / "docs/report.md").read_text()
+    assert f'<th title="{html.escape(TFLOPS.meaning)}"' in page
+    listed = run("analyze", "--help").stdout
+    assert all(view.meaning in listed and f"`{view.name}`" in manual for view in VIEWS.values())

@@ -13,12 +13,11 @@ _SAFE_WITH_GRAPHS = (12, 6)  # in older CUDA, a later profile of a CUDA graph cr
 _PATIENCE_S = 1
 
 
-def detach_cupti() -> None:
-    """Kineto does it at the end of a profile, if asked. An empty one keeps that away from the real trace."""
+def detach_cupti(session: Session) -> None:
+    """Kineto does it at the end of a profile, if asked. A new, empty session keeps that away from the real trace."""
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
     if _SWITCH in os.environ or cuda < _SAFE_WITH_GRAPHS or not gpus_with_a_context():
         return
-    session = Session()
     session.prepare()
     session.start()
     before, os.environ[_SWITCH] = _threads(), "1"

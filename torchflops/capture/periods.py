@@ -1,9 +1,11 @@
 """The periods in which a recording's profiler runs. Each ends in the spool, or else in a note."""
 
 import threading
+from contextlib import suppress
 from typing import Any
 
 from torchflops.capture.background import start_hidden
+from torchflops.capture.cupti import detach_cupti
 from torchflops.capture.observers import clocks
 from torchflops.capture.observers.observer import Observer
 from torchflops.capture.observers.roster import Observers
@@ -45,6 +47,14 @@ class Periods:
 
     def discard(self) -> None:
         self._end(keep=False, only_a_capture=False)
+
+    def detach_cupti(self) -> None:
+        """It only speeds the program up, so a failure needs no note."""
+        if not self._session:
+            with suppress(Exception):
+                self._session = Session()
+                detach_cupti(self._session)
+            self._session = None
 
     def disown(self) -> None:
         session, self._session = self._session, None

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from torchflops.capture.cupti import detach_cupti
 from torchflops.capture.machine import process_facts
 from torchflops.capture.observers import first_work
 from torchflops.capture.observers.exits import ended_by
@@ -23,6 +22,8 @@ from torchflops.capture.watchdog import Watchdog
 from torchflops.capture.window import MANUAL, MODULE, OPTIMIZER, Window
 from torchflops.errors import plural
 
+_POLL_S = 0.01
+_POLL_WHILE_WRITING_S = 0.1
 NOTICEABLE_CALLS = 20_000  # saving these takes half a second
 _WRITING_AFTER_A_SIGNAL_S = 10  # the writer goes on by itself afterwards
 running: list["Recorder"] = []
@@ -56,7 +57,7 @@ class Recorder:
         self._watchdog: Watchdog | None = None
         self._opened_at: float | None = None
         self._opened_by: str | None = None
-        self._ends_cycle = self._abandoned = False
+        self._ends_cycle = self._abandoned = self._capture_attached_cupti = False
         self._visible_devices: str | None = None
 
     @property
@@ -126,8 +127,8 @@ class Recorder:
             if not self._client.is_wanted():
                 self.abandon()
                 return
-            self._watchdog = Watchdog(lambda: self._due() is not None, self._act_if_due)
-            self._observers.watch_endings(self._before_sudden_end, hold_signals=self._watchdog.is_alive)
+            self._watchdog = Watchdog(lambda: self._due() is not None, self._act_if_due, self._rest_s)
+            self._observers.watch_exits(self._before_sudden_end)
             if time.time() >= self._began_s + self.window.delay:
                 self._follow(0)
 
@@ -145,6 +146,11 @@ class Recorder:
         self._watchdog.run(job) if self._watchdog else job()
 
     def _on_step(self, step: int) -> None:
+        if self._capture_attached_cupti:
+            with self._exclusive():
+                self._capture_attached_cupti = False
+                if not self.finished and self._opened_at is None and not self._periods.is_open:
+                    self._uninterrupted(self._periods.detach_cupti)
         if self.window.follows_steps and self._watchdog:
             with self._exclusive():
                 miscounted = self._opened_by not in (None, self.steps.source)
@@ -169,10 +175,15 @@ class Recorder:
                 self._open(step)
 
     def _open(self, step: int) -> None:
+        watchdog = self._watchdog if self._watchdog and self._watchdog.is_alive else None
+        if watchdog:
+            self._observers.hold_signals()
         self._periods.start()
         self._opened_by = self.steps.source if self.window.skip else None
         if self._opened_at is None:
             self._opened_at, self._visible_devices = time.time(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        if watchdog:
+            watchdog.wake()
         if step == 0 and not self.window.delay:
             self._observers.steps.guarded(self.steps.mark_start)(every_source=True)
 
@@ -180,7 +191,7 @@ class Recorder:
         """A graph that is captured outside the window may be replayed inside it. Nothing may stop in a capture."""
         until_captured.enter_context(self._exclusive())
         if not (self.finished or self._periods.is_recording):
-            self.steps.timing = False
+            self.steps.timing, self._capture_attached_cupti = False, True
             self._periods.start()
             until_captured.callback(self._uninterrupted, partial(self._periods.stop, only_a_capture=True))
 
@@ -189,7 +200,8 @@ class Recorder:
         if self._observers.signal_received():
             return self._die
         if self.finished:
-            return self._rest if not self._busy and self._client.wait(0) else None
+            is_written = self._observers.holds_signals and not self._busy and self._client.wait(0)
+            return self._release_signals if is_written else None
         if self._opened_at is None:
             return partial(self._follow, 0) if window.delay and now >= self._began_s + window.delay else None
         if window.max_ops and self._observers.budget.calls >= window.max_ops:
@@ -202,6 +214,13 @@ class Recorder:
             )
         is_over = window.seconds and now >= self._opened_at + window.seconds
         return partial(self.finish, runs_on=True) if is_over else None
+
+    def _rest_s(self) -> float | None:
+        if self.finished:
+            return _POLL_WHILE_WRITING_S if self._observers.holds_signals else None
+        if self._opened_at or self._observers.holds_signals:
+            return _POLL_S
+        return max(self._began_s + self.window.delay - time.time(), _POLL_S) if self.window.delay else None
 
     def _act_if_due(self) -> None:
         # A program that has been killed must not run on, so its main thread waits here for whoever is saving.
@@ -228,10 +247,10 @@ class Recorder:
         seconds = _WRITING_AFTER_A_SIGNAL_S if self._observers.signal_received() else None
         self._uninterrupted(partial(self._client.wait, seconds))
 
-    def _rest(self) -> None:
+    def _release_signals(self) -> None:
         self._observers.release_signals()
-        if self._watchdog and not self._observers.signal_received():
-            self._watchdog.rest()
+        if self._observers.signal_received():
+            self._die()
 
     def _give_way(self, profile: object) -> None:
         if not self._periods.owns(profile):
@@ -252,7 +271,7 @@ class Recorder:
         describe.guarded(self._describe)(program_ended)
         self._client.deliver(self._spool, why_partial)
         if runs_on and not self.steps.timing:
-            Observer("CUPTI stayed attached", []).guarded(detach_cupti)()
+            self._periods.detach_cupti()
 
     def _describe(self, program_ended: bool) -> None:
         facts, series = self._spool.facts, self.steps.series

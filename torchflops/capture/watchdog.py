@@ -10,18 +10,21 @@ from queue import Empty, SimpleQueue
 from torchflops.capture.background import start_hidden
 from torchflops.capture.observers.observer import never_compiled
 
-_POLL_S = 0.01
 _PATIENCE_S = 0.2
 _pending: set[object] = set()  # Python holds no reference to a pending call's argument
 
 
 class Watchdog:
-    def __init__(self, is_due: Callable[[], bool], act: Callable[[], None]) -> None:
-        """Calls `act` while `is_due`: between two of the main thread's operators, or from here if that is waiting."""
+    def __init__(self, is_due: Callable[[], bool], act: Callable[[], None], rest_s: Callable[[], float | None]) -> None:
+        """Calls `act` while `is_due`: between two of the main thread's operators, or from here if that is waiting.
+
+        Each look takes the GIL from the program, so `rest_s` says how long until the next, or None for `wake`.
+        """
+        self._rest_s = rest_s
         self._is_due, self._act, self._nudge = is_due, act, _Nudge(act)
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: int | None = None
-        self.is_alive = self._watching = True
+        self.is_alive = True
         try:
             start_hidden(self._serve)
         except RuntimeError:  # Python 3.12 starts no thread in an exit handler
@@ -56,9 +59,8 @@ class Watchdog:
         if raised:
             raise raised[0]
 
-    def rest(self) -> None:
-        """From now on it only runs jobs, and so takes no time from the program."""
-        self._watching = False
+    def wake(self) -> None:
+        self._jobs.put(lambda: None)
 
     def close(self) -> None:
         self._jobs.put(None)
@@ -74,7 +76,7 @@ class Watchdog:
         due_since = None
         while True:
             with suppress(Empty):
-                if not (job := self._jobs.get(timeout=_POLL_S if self._watching else None)):
+                if not (job := self._jobs.get(timeout=self._rest_s())):
                     return
                 job()
             due_since = (due_since or time.monotonic()) if self._is_due() else None

@@ -16,7 +16,7 @@ from torchflops.capture.observers.observer import Observer
 from torchflops.capture.steps.finder import StepFinder
 from torchflops.capture.steps.module_names import ModuleNames
 
-_UNMARKED = nullcontext()
+_Mark = AbstractContextManager[object]
 
 
 def _module_call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +25,9 @@ def _module_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # torch.export traces without calling a compiled function
         return call(*args, **kwargs)
     observe: Any = "the observer's callback"
-    with observe(self, args, kwargs):
+    if (mark := observe(self, args, kwargs)) is None:
+        return call(*args, **kwargs)
+    with mark:
         return call(*args, **kwargs)
 
 
@@ -37,7 +39,7 @@ def watch_modules(observer: Observer, eager: EagerOnly, steps: StepFinder, on_wo
     known = names.known
 
     class Outermost:
-        def __init__(self, mark: AbstractContextManager[object]) -> None:
+        def __init__(self, mark: _Mark) -> None:
             self._mark = mark
 
         def __enter__(self) -> None:
@@ -48,7 +50,7 @@ def watch_modules(observer: Observer, eager: EagerOnly, steps: StepFinder, on_wo
             nesting.inside = False
             self._mark.__exit__(*error)
 
-    def observe(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[object]:
+    def observe(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Mark | None:
         try:
             entry = known.get(id(module))
             _, marker, has_weights = entry if entry and entry[0]() is module else names.learn(module)
@@ -59,10 +61,10 @@ def watch_modules(observer: Observer, eager: EagerOnly, steps: StepFinder, on_wo
                     steps.note(next((each for each in tensors_in((args, kwargs)) if isinstance(each, Tensor)), None))
             elif steps.fingerprinting and args:
                 steps.note(args[0])
-            mark = new_mark(marker) if profiler._is_profiler_enabled and observer.active else _UNMARKED
-            return Outermost(mark) if outermost else mark
+            mark = new_mark(marker) if profiler._is_profiler_enabled and observer.active else None
+            return Outermost(mark or nullcontext()) if outermost else mark
         except Exception as error:
             observer.step_aside(error)
-            return _UNMARKED
+            return None
 
     eager.swap(observer, nn.Module.__call__, _module_call, observe)

@@ -22,7 +22,7 @@ from torchflops.capture.steps.finder import StepFinder
 
 class Observers:
     def __init__(self, notes: list[str], stderr: int) -> None:
-        self._stderr = stderr
+        self._stderr, self._signals_were_held = stderr, False
         self.budget = Budget()
         self.rank_and_world: tuple[int, int] | None = None
         self._signals, self._thread_ids = Signals(), set[int | None]()
@@ -75,10 +75,18 @@ class Observers:
     def watch_first_work(self, on_work: Callable[[], None], on_cuda: Callable[[], None]) -> bool:
         return self.first_work.attach(watch_first_work, on_work, on_cuda).active
 
-    def watch_endings(self, save: Callable[[str | None], None], hold_signals: bool) -> None:
-        if hold_signals:
-            self._held_signals.attach(self._signals.watch, self._stderr)
+    def watch_exits(self, save: Callable[[str | None], None]) -> None:
         self._exits.attach(watch_exits, save)
+
+    def hold_signals(self) -> None:
+        """Only once there is something to save."""
+        if not self._signals_were_held:
+            self._signals_were_held = True
+            self._held_signals.attach(self._signals.watch, self._stderr)
+
+    @property
+    def holds_signals(self) -> bool:
+        return self._signals_were_held and self._held_signals.active
 
     def signal_received(self) -> int | None:
         self._held_signals.guarded(self._signals.check)()
