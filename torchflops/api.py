@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torchflops.analysis.devices.choice import choose_hardware
 from torchflops.analysis.devices.hardware import Hardware
 from torchflops.analysis.formulas.declared import registered_formulas
-from torchflops.analysis.metrics.digest import Assumptions, Selection
+from torchflops.analysis.metrics.analysis import Assumptions
+from torchflops.analysis.metrics.digest import Selection
 from torchflops.analysis.metrics.sources import ManyFiles, OneTrace, Source
 from torchflops.analysis.metrics.utilisation import ReferencePeak
 from torchflops.analysis.render.export import to_frame

@@ -123,9 +123,10 @@ Column = Coded[Any] | Array
 
 
 class Table:
-    """Named columns of equal length. A subclass declares its columns, so that a misspelt one is a type error.
+    """Named columns of equal length. A subclass declares its columns, so that mypy catches a misspelt attribute.
 
-    A table may hold only some of its class's columns: they are added in stages, and dropped by `select`.
+    A name that is given as text or a keyword is checked when the code runs. A table may hold only some of its class's
+    columns: they are added in stages, and dropped by `select`.
     """
 
     def __init__(self, **columns: Column) -> None:

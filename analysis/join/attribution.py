@@ -63,17 +63,24 @@ def attribute(trace: Trace, formulas: Formulas) -> Attribution:
     incomplete = take(mask_of(owners.around(lost), len(events)), owner, False)
     reason: Coded[str | None] = Coded(
         np.select(
-            [unlinked, launch == NONE, incomplete, (operator == NONE) & (not len(innermost.rows))], [1, 2, 3, 4], 0
+            [
+                unlinked,
+                (launch == NONE) & bool(len(calls) or len(innermost.rows)),
+                incomplete,
+                (operator == NONE) & (not len(innermost.rows)),
+            ],
+            [1, 2, 3, 4],
+            0,
         ),
         [None, reasons.LAUNCH_UNRECORDED, reasons.LAUNCHED_EARLIER, reasons.KERNELS_LOST, reasons.NO_OPERATORS],
     )
     still_unmatched = declared[replayed] == NONE
     reason = reason.replace(replayed[still_unmatched], unmatched[still_unmatched])
-    gpu = Links(event=on_device, launch=launch, origin=origin, operator=operator, obstacle=reason, unlinked=unlinked)
+    gpu = Links(event=on_device, host_call=launch, origin=origin, operator=operator, obstacle=reason, unlinked=unlinked)
     gpu = gpu.assign(replay=np.where(is_replay & (declared == NONE), launch, NONE))
 
     cpu = Links(
-        **dict.fromkeys(("event", "launch", "origin", "operator"), host.rows),
+        **dict.fromkeys(("event", "host_call", "origin", "operator"), host.rows),
         obstacle=Coded(host.maybe_on_gpu.astype(np.int32), [None, reasons.NO_KERNEL_CAPTURE]),
         replay=np.full(len(host.rows), NONE),
         unlinked=np.zeros(len(host.rows), bool),

@@ -12,7 +12,7 @@ def measured_only(trace: Trace, launches: Launches) -> Launches:
     events, cases = trace.events, trace.metadata.bench_cases
     if not cases:
         return launches
-    repeat = Spans(events, events.category.isin("bench") & events.name.isin("measured")).around(launches.launch)
+    repeat = Spans(events, events.category.isin("bench") & events.name.isin("measured")).around(launches.host_call)
     case = events.attributes.take(repeat, None).map(lambda text: from_attributes(text).get("case", NONE))
     right = case.test(lambda index: index in range(len(cases)) and not cases[index].wrong)
     return launches.assign(repeat=repeat, case=case)[right]

@@ -1,4 +1,4 @@
-"""The join: one row for each thing that ran, with its FLOPs, its unit and its peak. Every view groups this table."""
+"""The join: one row for each thing that ran, with its FLOPs, its unit and its peak. The ledger is its sum."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -103,12 +103,12 @@ def _judged(trace: Trace, table: Launches) -> Launches:
 
 def _placed(events: Events, table: Launches, context: Context, steps: StepSpans, work_at: _WorkAt) -> Launches:
     """A replayed kernel has the step and labels of its replay, and the module and phase of its capture."""
-    origin = np.where(table.origin == NONE, table.launch, table.origin)
+    origin = np.where(table.origin == NONE, table.host_call, table.origin)
     unfused = context.owner(Spans(events, events.name.isin("aten::_scaled_dot_product_attention_math")), table.origin)
     dtype = apply(lambda work, inside: (work.dtype or "unknown") if inside else None, work_at(unfused), unfused != NONE)
     return table.assign(
-        step=step_numbers(events, steps, np.where(table.unlinked, table.event, table.launch)),
-        labels=context.labels(table.launch),
+        step=step_numbers(events, steps, np.where(table.unlinked, table.event, table.host_call)),
+        labels=context.labels(table.host_call),
         module=context.module(origin),
         phase=context.phase(origin),
         math_attention=dtype.distinct(),

@@ -32,8 +32,9 @@ class Descriptions(Table):
     unit: Coded[Unit]
     precision: Coded[Precision]
     call_unit: Coded[Unit]
+    """That of the kernel that did the call's arithmetic, for its helpers too."""
     call_precision: Coded[Precision]
-    """With `call_unit`: those of the kernel that did the call's arithmetic, for its helpers too."""
+    """Likewise."""
     peak: Coded[float | None]
     basis: Coded[Basis]
     reason: Coded[str | None]
@@ -45,6 +46,10 @@ class Descriptions(Table):
     math_attention: Coded[str | None]
     """Inside unfused attention, its dtype."""
     counters: Coded[Reading | None]
+
+    @property
+    def on_gpu(self) -> Mask:
+        return ~self.kind.isin("cpu")
 
 
 class Amounts(Table):
@@ -83,16 +88,20 @@ class Amounts(Table):
     replayed: Integers
     """Launches from a CUDA graph."""
     clock_ns: Floats
+    """Of the gap between `ideal_ns` and `rated_ns`, what a throttled clock cost."""
     memory_ns: Floats
+    """What memory bandwidth cost."""
     padding_ns: Floats
+    """What the padding of tiles cost."""
     wave_ns: Floats
-    """With the three before it: parts of the gap between `ideal_ns` and `rated_ns`."""
+    """What a part-filled last wave cost."""
 
 
 class Ledger(Amounts, Descriptions):
-    """The amounts, summed for each combination of some descriptions."""
+    """The amounts, summed for each combination of some keys. It holds those keys, and no other description."""
 
     rank: Coded[int]
+    """A key of a digest's `ranks`, but not of its ledger."""
     label: Coded[str | None]
     """The innermost of `labels`, where a view groups by it."""
 
@@ -102,7 +111,7 @@ class Links(Table):
 
     event: Rows
     """The kernel, the copy, or the operator that the host computed."""
-    launch: Rows
+    host_call: Rows
     """The host event that started it."""
     origin: Rows
     """The same, except in a graph replay, where it is the launch seen at capture."""

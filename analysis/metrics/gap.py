@@ -7,6 +7,7 @@ import numpy as np
 from torchflops.analysis.join.tables import Ledger
 from torchflops.columns import Array
 
+AT_PEAK = "at peak"
 _KERNEL_PARTS = {
     "clock_ns": "clock held down",
     "memory_ns": "memory-bound",
@@ -17,13 +18,14 @@ _KERNEL_PARTS = {
 
 class GapPart(TypedDict):
     gap: str
+    """The part's name."""
     time_us: float
     time_pct: float
 
 
 def kernel_parts(table: Ledger) -> dict[str, Array]:
     """The parts of `rated_ns`. The remainder is negative for a rate above the peak."""
-    parts = {"at peak": table.ideal_ns} | {title: table.columns[name] for name, title in _KERNEL_PARTS.items()}
+    parts = {AT_PEAK: table.ideal_ns} | {title: table.columns[name] for name, title in _KERNEL_PARTS.items()}
     return parts | {"remainder": table.rated_ns - sum(parts.values())}
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from torchflops.analysis.metrics.analysis import Analysis, Assumptions
 from torchflops.analysis.metrics.cluster import on_cluster
-from torchflops.analysis.metrics.digest import Analysis, Assumptions, Digest, Selection
+from torchflops.analysis.metrics.digest import Digest, Selection
 from torchflops.columns import Coded
 from torchflops.errors import ForeignFileError, TorchflopsError, plural
 from torchflops.parallel import available_workers, ordered_map

@@ -1,14 +1,19 @@
 """The launch table summed over rows that differ only in when they ran. Ledgers of several processes merge."""
 
+import re
+
 import numpy as np
 
 from torchflops.analysis.formulas.work import BASES
 from torchflops.analysis.join.tables import Amounts, Ledger
-from torchflops.columns import Array, Coded, Groups
+from torchflops.columns import Array, Coded, Groups, Mask
 
 
 def summed(table: Ledger, *keys: str) -> Ledger:
     """One row for each combination of `keys`, with the weakest basis of its rows."""
+    if absent := [key for key in keys if key not in table.columns]:
+        held = ", ".join(name for name in table.columns if name not in Amounts.declared())
+        raise TypeError(f"this ledger cannot be summed by {absent[0]}, only by {held}")
     columns = [table.columns[key].distinct() for key in keys]
     groups = Groups.of(*columns or [np.zeros(len(table), np.int8)])
     weakest = groups.max(table.basis.map(BASES.index).array(np.int8))
@@ -30,9 +35,13 @@ def ratio(numerator: Array, denominator: Array, scale: float = 1.0) -> Array:
     return quotient
 
 
-def known_flops(table: Ledger) -> Array:
+def has_known_flops(table: Ledger) -> Mask:
     """A sum of nothing but unknown counts is unknown, not 0."""
-    return np.where(table.basis.isin("unknown") & (table.flops == 0), np.array(None), table.flops)
+    return ~(table.basis.isin("unknown") & (table.flops == 0))
+
+
+def known_flops(table: Ledger) -> Array:
+    return np.where(has_known_flops(table), table.flops, np.array(None))
 
 
 def tflops(table: Ledger) -> Array:
@@ -46,5 +55,9 @@ def peak_pct(table: Ledger) -> Array:
 
 def judged_rows(ledger: Ledger) -> Ledger:
     """The GPUs' rows, or the CPU's where no GPU did anything."""
-    on_gpu = ~ledger.kind.isin("cpu")
-    return ledger[on_gpu] if on_gpu.any() else ledger
+    return ledger[ledger.on_gpu] if ledger.on_gpu.any() else ledger
+
+
+def is_host_copy(table: Ledger) -> Array:
+    crossing: Array = table.kind.isin("memcpy") & table.kernel.test(re.compile("HtoD|DtoH|HostTo|ToHost").search)
+    return crossing

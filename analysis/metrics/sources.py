@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torchflops.analysis.join.tables import Launches
-from torchflops.analysis.metrics.digest import Analysis, Assumptions, Selection
+from torchflops.analysis.metrics.analysis import Analysis, Assumptions
+from torchflops.analysis.metrics.digest import Selection
 from torchflops.analysis.metrics.job import Job, digest_job
 from torchflops.readers.opened import Progress
 from torchflops.readers.opening import read_trace

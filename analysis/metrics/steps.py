@@ -39,11 +39,11 @@ class Step:
 
 def step_intervals(events: Events, spans: StepSpans, launches: Launches) -> dict[int, tuple[int, int]]:
     """A step starts at its host span or when earlier GPU work ends, and ends when its span and its GPU work have."""
-    on_gpu = launches[~launches.kind.isin("cpu")].select("launch", "start_ns", "duration_ns")
-    launched = take(events.start_ns, on_gpu.launch, np.iinfo(np.int64).min)
+    on_gpu = launches[launches.on_gpu].select("host_call", "start_ns", "duration_ns")
+    launched = take(events.start_ns, on_gpu.host_call, np.iinfo(np.int64).min)
     # Without its launch, a kernel was asked for before the trace began, unless it ran after ones that were not.
-    known_start = on_gpu.start_ns[on_gpu.launch != NONE].min(initial=np.iinfo(np.int64).max)
-    launched = np.where((on_gpu.launch == NONE) & (on_gpu.start_ns > known_start), on_gpu.start_ns, launched)
+    known_start = on_gpu.start_ns[on_gpu.host_call != NONE].min(initial=np.iinfo(np.int64).max)
+    launched = np.where((on_gpu.host_call == NONE) & (on_gpu.start_ns > known_start), on_gpu.start_ns, launched)
     order = np.argsort(launched, kind="stable")
     finished = np.maximum.accumulate((on_gpu.start_ns + on_gpu.duration_ns)[order])
 

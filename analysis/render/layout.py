@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from torchflops.analysis.metrics.gap import AT_PEAK
 from torchflops.analysis.metrics.utilisation import TypicalStep
 from torchflops.analysis.render.bench_layout import bench_blocks
 from torchflops.analysis.render.blocks import Block, Line, grid, precision_grid
@@ -105,10 +106,10 @@ def _facts(summary: Summary, observed: Observed) -> Iterator[Line]:
         + idle,
         "Time",
     )
-    if any(part["gap"] == "at peak" for part in summary["gap"]):
+    if any(part["gap"] == AT_PEAK for part in summary["gap"]):
         parts = sorted(
-            (each for each in summary["gap"] if abs(each["time_pct"]) >= 1 or each["gap"] == "at peak"),
-            key=lambda each: (each["gap"] != "at peak", -each["time_pct"]),
+            (each for each in summary["gap"] if abs(each["time_pct"]) >= 1 or each["gap"] == AT_PEAK),
+            key=lambda each: (each["gap"] != AT_PEAK, -each["time_pct"]),
         )
         yield Line(", ".join(f"{each['gap']} {percent(each['time_pct'])}" for each in parts), "Gap")
     yield from _coverage(summary["coverage"], "GPU" if on_gpu else "operator")

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, NullLocator
 
 from torchflops.analysis.join.tables import Ledger
+from torchflops.analysis.metrics.gap import AT_PEAK
 from torchflops.analysis.metrics.ledger import judged_rows, summed, tflops
 from torchflops.analysis.reports.formatting import percent, significant, time
 from torchflops.analysis.reports.results import Results
@@ -236,7 +237,7 @@ def _units(results: Results, axes: Axes) -> str:
 
 def _time(results: Results, axes: Axes) -> str:
     summary = results.summary
-    if any(part["gap"] == "at peak" for part in summary["gap"]):
+    if any(part["gap"] == AT_PEAK for part in summary["gap"]):
         parts = [(each["gap"], each["time_us"], each["time_pct"]) for each in summary["gap"]]
     else:
         parts = [
@@ -244,9 +245,9 @@ def _time(results: Results, axes: Axes) -> str:
         ]
     if not parts:
         raise NothingToPlotError("nothing ran in this trace")
-    parts.sort(key=lambda part: (part[0] != "at peak", -part[1]))
+    parts.sort(key=lambda part: (part[0] != AT_PEAK, -part[1]))
     shares = [share for *_, share in parts]
-    colours = [{"at peak": "#009E73", "idle": _GREY}.get(name, "#0072B2") for name, *_ in parts]
+    colours = [{AT_PEAK: "#009E73", "idle": _GREY}.get(name, "#0072B2") for name, *_ in parts]
     _bars(
         axes,
         [name for name, *_ in parts],

@@ -125,5 +125,5 @@ def _results(launches: Launches, events: int) -> list[str]:
 
 def _arrows(links: Links, events: int) -> Array:
     """`s` on each launch and `f` on what it started."""
-    launched = links[(links.launch != NONE) & (links.launch != links.event)]
-    return np.select([mask_of(launched.launch, events), mask_of(launched.event, events)], ["s", "f"], "")
+    launched = links[(links.host_call != NONE) & (links.host_call != links.event)]
+    return np.select([mask_of(launched.host_call, events), mask_of(launched.event, events)], ["s", "f"], "")

@@ -13,7 +13,7 @@ from torchflops.analysis.formulas.work import Gemm
 from torchflops.analysis.join.gap import memory_time_ns
 from torchflops.analysis.join.tables import Ledger
 from torchflops.analysis.join.tiles import round_up
-from torchflops.analysis.metrics.ledger import peak_pct, summed, tflops
+from torchflops.analysis.metrics.ledger import is_host_copy, peak_pct, summed, tflops
 from torchflops.analysis.reports.formatting import significant, time
 from torchflops.columns import Array, Groups, apply
 from torchflops.errors import plural
@@ -60,12 +60,12 @@ class Circumstances:
 
 def find(ledger: Ledger, run: Circumstances) -> list[RankedFinding]:
     """Evidence is summed over all GPUs, and a saving is one GPU's, which is what the run would gain."""
-    gpu = ledger[~ledger.kind.isin("cpu")]
+    gpu = ledger[ledger.on_gpu]
     busy = float(gpu.busy_ns.sum())
     whole = busy + (run.idle_ns or 0)
     found = [*_misaligned(gpu)]
     if not run.is_benchmark:  # there, the slow way was asked for
-        for rule in (_float32, _math_attention, _transposes, _matrix_vector, _copies, _communication):
+        for rule in _RULES:
             found += rule(gpu)
         found += _idle(gpu, busy, run)
     least_us = max(_WORTH_TELLING * busy, _VISIBLE * whole, 1) / 1000
@@ -217,11 +217,6 @@ def _matrix_vector(gpu: Ledger) -> Iterator[Finding]:
         )
 
 
-def is_host_copy(table: Ledger) -> Array:
-    crossing: Array = table.kind.isin("memcpy") & table.kernel.test(re.compile("HtoD|DtoH|HostTo|ToHost").search)
-    return crossing
-
-
 def _copies(gpu: Ledger) -> Iterator[Finding]:
     rows, compute_ns = gpu[is_host_copy(gpu)], gpu.busy_ns[gpu.kind.isin("kernel")].sum()
     if rows.busy_ns.sum() > compute_ns / 2:
@@ -296,3 +291,7 @@ def _above_peak(ledger: Ledger, hfu_pct: float | None) -> Iterator[Finding]:
         "a wrong --hardware, a wrong declared count, or an upper bound.",
         0.0,
     )
+
+
+_RULES = (_float32, _math_attention, _transposes, _matrix_vector, _copies, _communication)
+"""Each takes the GPUs' rows of the ledger."""

@@ -10,9 +10,9 @@ from torchflops.analysis.metrics.bench import crossovers, split_results
 from torchflops.analysis.metrics.clocks import median_of
 from torchflops.analysis.metrics.digest import Process, idle_time_ns
 from torchflops.analysis.metrics.gap import run_parts
-from torchflops.analysis.metrics.ledger import judged_rows, known_flops, summed
+from torchflops.analysis.metrics.ledger import is_host_copy, judged_rows, known_flops, summed
 from torchflops.analysis.metrics.utilisation import TypicalStep, typical_step
-from torchflops.analysis.reports.findings import Circumstances, find, is_host_copy
+from torchflops.analysis.reports.findings import Circumstances, find
 from torchflops.analysis.reports.records import Coverage, DeviceRecord, JobRecord, Summary, Totals
 from torchflops.analysis.reports.subject import Subject
 from torchflops.analysis.reports.views.bench import bench_results

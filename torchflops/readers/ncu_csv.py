@@ -3,14 +3,13 @@
 import csv
 import re
 from decimal import Decimal
-from typing import Any
 
 from msgspec.structs import replace
 
 from torchflops.errors import TorchflopsError
 from torchflops.readers.opened import Opened
 from torchflops.trace import Trace
-from torchflops.trace.events import events_from_records, to_attributes
+from torchflops.trace.events import EventRecord, events_from_records, to_attributes
 from torchflops.trace.metadata import COUNTED_PROFILE, Gpu, Metadata
 
 _DURATION = "gpu__time_duration.sum"
@@ -66,7 +65,7 @@ def read_ncu_csv(text: str) -> Trace:
             elif row["Kernel Name"] and _NUMBER.fullmatch(row["ID"]):
                 if None in row.values():
                     raise ValueError("the row is cut off")
-                kernels.append(_kernel(row, units, names) | {"start_ns": clock})
+                kernels.append(_kernel(row, units, names, clock))
                 clock += kernels[-1]["duration_ns"]
                 gpus[kernels[-1]["device"]] = _gpu(row)
     except (ValueError, KeyError, TypeError, csv.Error) as error:
@@ -85,7 +84,7 @@ def _number(row: dict[str, str], units: dict[str, str], name: str) -> int:
     return round(Decimal(text.replace(",", "")) * _SCALES[units.get(name, "")])
 
 
-def _kernel(row: dict[str, str], units: dict[str, str], counters: list[str]) -> dict[str, Any]:
+def _kernel(row: dict[str, str], units: dict[str, str], counters: list[str], start_ns: int) -> EventRecord:
     if not units:
         raise ValueError("the row of units under the header is missing")
     return {
@@ -95,9 +94,15 @@ def _kernel(row: dict[str, str], units: dict[str, str], counters: list[str]) -> 
         "device": _number(row, {}, "Device"),
         "stream": _number(row, {}, "Stream"),
         "correlation": _number(row, {}, "ID"),
-        **{name: "[" + ",".join(re.findall(r"\d+", row[f"{name.title()} Size"])) + "]" for name in ("grid", "block")},
+        "start_ns": start_ns,
+        "grid": _sizes(row["Grid Size"]),
+        "block": _sizes(row["Block Size"]),
         "attributes": to_attributes({"counters": {name: _number(row, units, name) for name in counters}}),
     }
+
+
+def _sizes(text: str) -> str:
+    return "[" + ",".join(re.findall(r"\d+", text)) + "]"
 
 
 def _gpu(row: dict[str, str]) -> Gpu:

@@ -1,7 +1,7 @@
 """The table of what happened, a row for each event."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 import msgspec
 import numpy as np
@@ -76,11 +76,25 @@ def event_table(length: int, **known: Column) -> Events:
     return Events(**text, **integers).assign(**known)
 
 
-def events_from_records(records: Sequence[dict[str, Any]]) -> Events:
+class EventRecord(TypedDict, total=False):
+    category: EventCategory
+    name: str
+    start_ns: int
+    duration_ns: int
+    thread: int
+    device: int
+    stream: int
+    correlation: int
+    grid: str
+    block: str
+    attributes: str | None
+
+
+def events_from_records(records: Sequence[EventRecord]) -> Events:
     """Events from a few dictionaries with the same keys."""
 
     def column(name: str) -> Column:
-        values = [record[name] for record in records]
+        values: list[Any] = [record.get(name) for record in records]
         return Coded.of(values) if name in TEXT_COLUMNS else np.array(values, INTEGER_COLUMNS[name])
 
     return event_table(len(records), **{name: column(name) for name in (records[0] if records else ())})

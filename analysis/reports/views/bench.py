@@ -61,4 +61,4 @@ def _build(subject: Subject) -> Sheet:
     return Sheet.of_rows(rows, _SHOWN + _OTHERS)
 
 
-BENCH_VIEW = View("bench", "Case that a benchmark ran", _build, _SHOWN)
+BENCH_VIEW = View("bench", "Case that a benchmark ran", _build, _SHOWN, None)

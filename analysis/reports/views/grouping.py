@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from torchflops.analysis.join.tables import Ledger
-from torchflops.analysis.metrics.ledger import known_flops, peak_pct, ratio, summed, tflops
+from torchflops.analysis.metrics.ledger import has_known_flops, known_flops, peak_pct, ratio, summed, tflops
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.views.sheet import Columns, Sheet
-from torchflops.columns import Array, Coded
+from torchflops.columns import Array, Coded, Column
 
 
 def or_none(values: Array, known: Array) -> Array:
@@ -16,10 +16,10 @@ def or_none(values: Array, known: Array) -> Array:
 
 
 def measures(table: Ledger) -> Columns:
-    known = np.not_equal(flops := known_flops(table), np.array(None))
+    known = has_known_flops(table)
     sized = (table.bytes_ns > 0) & (2 * table.bytes_ns >= table.duration_ns)  # a few helpers do not speak for a row
     return {
-        f.FLOPS: flops,
+        f.FLOPS: known_flops(table),
         f.FLOPS_BASIS: table.basis,
         f.DURATION: table.duration_ns / 1000,
         f.TFLOPS: tflops(table),
@@ -36,19 +36,25 @@ def measures(table: Ledger) -> Columns:
 def grouped(
     ledger: Ledger, *keys: f.Field, also_by: tuple[str, ...] = (), extra: Callable[[Ledger], Columns] = lambda _: {}
 ) -> Sheet:
-    """A row for each combination of the keys, the longest first. `also_by` splits rows without being shown."""
+    """A row for each combination of the keys, the longest first. `also_by` splits rows without being shown.
+
+    `extra` gets those rows, with the keys and the amounts, and gives more columns.
+    """
     table = summed(ledger, *(key.name for key in keys), *also_by)
-    is_known = ~(table.basis.isin("unknown") & (table.flops == 0))
     columns: Columns = {
-        **{key: table.columns[key.name] for key in keys},
+        **{key: _shown(table, key) for key in keys},
         f.LAUNCHES: table.launches,
         **measures(table),
-        f.FLOPS_PCT: ratio(table.flops, float(table.flops.sum()) * is_known, 100),
+        f.FLOPS_PCT: ratio(table.flops, float(table.flops.sum()) * has_known_flops(table), 100),
         f.TIME_PCT: ratio(table.duration_ns, np.full(len(table), table.duration_ns.sum()), 100),
         f.UNCOUNTED: table.unknown_ns / 1000,
         **extra(table),
     }
     return Sheet(columns)[np.argsort(-table.duration_ns, kind="stable")]
+
+
+def _shown(table: Ledger, key: f.Field) -> Column:
+    return table.device.map(lambda device: device.name) if key == f.DEVICE else table.columns[key.name]
 
 
 def by_call(ledger: Ledger) -> Ledger:

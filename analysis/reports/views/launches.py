@@ -53,4 +53,5 @@ LAUNCH_VIEW = View(
     "Kernel, copy or CPU operator that ran",
     _build,
     [_LAUNCH, f.KERNEL, f.OP, f.SHAPE, f.UNIT, f.PRECISION, f.FLOPS, f.DURATION, f.TFLOPS, f.PEAK_PCT],
+    None,
 )

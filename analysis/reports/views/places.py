@@ -40,4 +40,5 @@ PHASE_VIEW = View(
     "Forward, backward and optimizer",
     lambda subject: grouped(subject.ledger, f.PHASE),
     [f.PHASE, f.FLOPS, f.DURATION, f.TIME_PCT, f.TFLOPS, f.PEAK_PCT],
+    None,
 )

@@ -25,7 +25,6 @@ def _build(subject: Subject) -> Sheet:
     def extra(table: Ledger) -> Columns:
         found = apply(lambda *way: speedups.get(way, np.nan), table.device, table.unit, table.precision)
         return {
-            f.DEVICE: table.device.map(lambda device: device.name),
             SPEEDUP: found.array(float),
             f.PEAK_TFLOPS: table.peak.map(lambda each: each or np.nan).array(float),
         }
@@ -60,4 +59,5 @@ PRECISION_VIEW = View(
     "Unit, precision and device",
     _build,
     [f.UNIT, f.PRECISION, f.TFLOPS, f.PEAK_TFLOPS, f.PEAK_PCT, SPEEDUP, f.FLOPS, f.DURATION, f.TIME_PCT],
+    None,
 )

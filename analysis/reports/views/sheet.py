@@ -47,7 +47,7 @@ class View:
     build: Callable[[Subject], Sheet]
     shown: Sequence[Field]
     """The columns of a table for reading. CSV, JSON and DataFrames have all."""
-    title: str | None = None
-    """Its heading on the page, if it has a table there."""
+    title: str | None
+    """Its heading on the page. None keeps it off the page."""
     key: Field | None = None
     """The column without which that table says nothing; by default the first."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from torchflops.capture.dense import is_dense
@@ -16,6 +17,7 @@ from torchflops.capture.saving import enrichment
 from torchflops.capture.saving.details import Details
 from torchflops.capture.saving.estimates import with_estimates
 from torchflops.capture.saving.spool import FACTS, Facts, Period
+from torchflops.columns import NONE
 from torchflops.errors import ForeignFileError, NameTakenError, TorchflopsError
 from torchflops.host import cpu_name
 from torchflops.launcher import Place
@@ -103,7 +105,13 @@ def joined(traces: Sequence[Trace]) -> Trace:
     if not traces:
         return Trace(event_table(0), Metadata(source="record", observed=OWN_PROFILE))
     metadata = max(traces, key=lambda trace: len(trace.metadata.gpus)).metadata
-    return Trace(Events.concat([trace.events for trace in traces]), metadata)
+    periods, highest = [], NONE
+    for trace in traces:  # CUPTI numbers its launches anew after it has been detached
+        numbers = trace.events.correlation
+        shift = max(highest + 1 - numbers[numbers != NONE].min(initial=highest + 1), 0)
+        periods.append(trace.events.assign(correlation=np.where(numbers == NONE, NONE, numbers + shift)))
+        highest = periods[-1].correlation.max(initial=highest)
+    return Trace(Events.concat(periods), metadata)
 
 
 def described(metadata: Metadata, source: str, place: Place, process: dict[str, Any]) -> Metadata:

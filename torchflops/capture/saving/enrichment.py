@@ -6,7 +6,14 @@ import numpy as np
 
 from torchflops.capture.saving.details import Details
 from torchflops.columns import NONE, Array, Coded, indices, lookup, take
-from torchflops.trace.events import EventCategory, Events, events_from_records, from_attributes, to_attributes
+from torchflops.trace.events import (
+    EventCategory,
+    EventRecord,
+    Events,
+    events_from_records,
+    from_attributes,
+    to_attributes,
+)
 from torchflops.trace.spans import Spans
 
 _HOST_SPANS: tuple[EventCategory, ...] = ("op", "label", "region", "module", "bench", "capture", "replay")
@@ -27,9 +34,15 @@ def with_details(events: Events, details: Details) -> Events:
 
 
 def with_samples(events: Events, samples: list[dict[str, Any]]) -> Events:
-    common = {"category": "sample", "name": "nvml", "duration_ns": 0}
     records = [
-        common | {"start_ns": each["start_ns"], "device": each["device"], "attributes": to_attributes(each["reading"])}
+        EventRecord(
+            category="sample",
+            name="nvml",
+            start_ns=each["start_ns"],
+            duration_ns=0,
+            device=each["device"],
+            attributes=to_attributes(each["reading"]),
+        )
         for each in samples
     ]
     return Events.concat([events, events_from_records(records)])

@@ -1,0 +1,153 @@
+"""Joins one trace, and reduces it to a digest."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from torchflops.analysis.devices.hardware import Hardware
+from torchflops.analysis.formulas.reasons import lost_kernels_note
+from torchflops.analysis.formulas.registry import Formulas
+from torchflops.analysis.join.launches import join
+from torchflops.analysis.join.steps import step_numbers
+from torchflops.analysis.join.tables import Descriptions, Launches
+from torchflops.analysis.metrics.bench import bench_rows
+from torchflops.analysis.metrics.clocks import typical_clocks
+from torchflops.analysis.metrics.digest import Digest, Process, Selection
+from torchflops.analysis.metrics.ledger import summed
+from torchflops.analysis.metrics.steps import measure_steps, step_intervals
+from torchflops.columns import Groups, indices
+from torchflops.trace import Trace
+from torchflops.trace.events import from_attributes
+
+_CUDA_MEMORY = 1  # c10::DeviceType::CUDA, which ROCm uses too
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What an analysis brings to a trace."""
+
+    formulas: Formulas
+    hardware: Hardware | None = None
+    """Peaks to use in place of those that the trace implies."""
+
+
+class Analysis:
+    """One trace, joined."""
+
+    def __init__(self, trace: Trace, name: str, assumptions: Assumptions) -> None:
+        self.trace, self.name, self._hardware = trace, name, assumptions.hardware
+        joined = join(trace, assumptions.formulas, assumptions.hardware)
+        self._launches, self._steps, self._lost = joined.launches, joined.steps, joined.attribution.lost_launches
+
+    def launches(self, selection: Selection) -> Launches:
+        table = self._launches
+        if selection.steps:
+            table = table[table.step.test(selection.steps.__contains__)]
+        if selection.labels:
+            table = table[table.labels.test(selection.labels.intersection)]
+        return table
+
+    def digest(self, selection: Selection) -> Digest:
+        launches = self.launches(selection)
+        ledger = summed(launches, *Descriptions.declared())
+        return Digest(ledger, summed(launches, "rank", "kind", "category"), [self._process(launches, selection)])
+
+    def _process(self, launches: Launches, selection: Selection) -> Process:
+        metadata, on_gpu = self.trace.metadata, launches.on_gpu
+        judged = launches[on_gpu] if self._has_gpu_work and not on_gpu.all() else launches
+        intervals = step_intervals(self.trace.events, self._steps, self._launches)
+        lost_in = Counter(step_numbers(self.trace.events, self._steps, self._lost).tolist())
+        steps = measure_steps(metadata, judged, intervals, lost_in)
+        withheld = self._timing_withheld(selection)
+        allocated, reserved = self._peak_memory()
+        return Process(
+            name=self.name,
+            metadata=metadata,
+            notes=[*metadata.notes, *self._notes(), *self._unused_peaks()],
+            devices=judged.device[Groups.of(judged.device_index).first].tolist(),
+            steps=steps,
+            wall_ns=None if withheld else self._wall_ns(judged, [intervals[step.number] for step in steps], selection),
+            busy_ns=float(judged.busy_ns.sum()),
+            timing_withheld=withheld,
+            lacks_kernels=self._kernel_capture_was_off or bool(len(self._lost)),
+            peak_allocated_bytes=allocated,
+            peak_reserved_bytes=reserved,
+            clocks=typical_clocks(judged.sample, judged.duration_ns),
+            bench=bench_rows(self.trace, launches),
+            began_ns=int(self.trace.events.start_ns.min(initial=2**63 - 1)),
+            all_steps=frozenset(step for step in self._launches.step.used().values if step is not None),
+            all_labels=frozenset(label for path in self._launches.labels.used().values for label in path),
+        )
+
+    @cached_property
+    def _has_gpu_work(self) -> bool:
+        return bool(self._launches.on_gpu.any())
+
+    @cached_property
+    def _kernel_capture_was_off(self) -> bool:
+        metadata = self.trace.metadata
+        if self.trace.events.category.isin("kernel").any() or not metadata.gpus:
+            return False
+        on_host = self._launches.unit.isin("cpu") & (self._launches.math_ns > 0)
+        unsure = self._launches.unit.isin("unknown") & self._launches.kind.isin("cpu")
+        return bool(len(self._lost) or unsure.any() or not (metadata.observed.kernels or on_host.any()))
+
+    def _unused_peaks(self) -> list[str]:
+        if (
+            not self._hardware
+            or not len(self._launches)
+            or self._launches.device.test(lambda device: device.hardware == self._hardware).any()
+        ):
+            return []
+        return [
+            f"The peaks of {self._hardware.model} were not used: they are for another kind of processor than ran here."
+        ]
+
+    def _notes(self) -> list[str]:
+        if self._kernel_capture_was_off:
+            return [
+                "The trace lists a GPU but holds no kernels: kernel capture failed or was off. Profile with "
+                "ProfilerActivity.CUDA, and check that CUPTI loads and that no other profiler is running."
+            ]
+        if len(self._lost) and not self.trace.metadata.observed.counters:
+            return [lost_kernels_note(len(self._lost))]
+        return []
+
+    def _timing_withheld(self, selection: Selection) -> str | None:
+        """Why wall time, and so idle time and MFU, would mislead."""
+        if not (observed := self.trace.metadata.observed).wall_time:
+            cause = "counting replays each kernel" if observed.counters else "this source disturbs the program's timing"
+            return f"{cause}, so the time between kernels means nothing"
+        if self.trace.metadata.bench_cases:
+            return "a benchmark rests between its measurements"
+        if self._kernel_capture_was_off:
+            return "kernel capture failed or was off"
+        if self.trace.metadata.events not in (None, len(self.trace.events)):
+            return "events were removed from the file"
+        return "a label covers only part of the time" if selection.labels else None
+
+    def _wall_ns(self, judged: Launches, steps: list[tuple[int, int]], selection: Selection) -> int | None:
+        """From the first work to the last, in each window in which the profiler ran."""
+        if selection.steps:
+            return sum(end - start for start, end in steps)
+        if len(self._lost) or not len(judged):
+            return None
+        events = self.trace.events
+        starts = np.concatenate([judged.start_ns, np.array([start for start, _ in steps], np.int64)])
+        ends = np.concatenate([judged.start_ns + judged.duration_ns, np.array([end for _, end in steps], np.int64)])
+        windows = Groups.of(np.searchsorted(np.sort(events.start_ns[events.category.isin("window")])[1:], starts))
+        return int((windows.max(ends) - windows.min(starts)).sum())
+
+    def _peak_memory(self) -> tuple[int | None, int | None]:
+        metadata, events = self.trace.metadata, self.trace.events
+        if metadata.peak_allocated_bytes is not None or metadata.peak_reserved_bytes is not None:
+            return metadata.peak_allocated_bytes, metadata.peak_reserved_bytes
+        readings = events.attributes[indices(events.category.isin("memory"))].map(from_attributes).values
+        on_gpu = [each for each in readings if each.get("memory_device_type") == _CUDA_MEMORY]
+        allocated, reserved = (
+            max((each[name] for each in on_gpu if isinstance(each.get(name), int)), default=None)
+            for name in ("allocated", "reserved")
+        )
+        return allocated, reserved
