@@ -7,7 +7,7 @@ from typing import Any
 
 from torchflops.errors import TorchflopsError
 
-DEFAULT_MAX_OPS = 100_000
+DEFAULT_MAX_OPS = 80_000
 SOURCES = MANUAL, OPTIMIZER, MODULE = "manual", "optimizer", "module"
 """What can mark steps, the preferred first."""
 
