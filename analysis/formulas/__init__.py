@@ -1,5 +1,5 @@
 """Operator formulas, one module a family. Importing a module registers its operators."""
 
-from torchflops.analysis.formulas import attention, convolutions, linalg, products, recurrent, templates
+from torchflops.analysis.formulas import attention, convolutions, distances, linalg, products, recurrent, templates
 
-__all__ = ["attention", "convolutions", "linalg", "products", "recurrent", "templates"]
+__all__ = ["attention", "convolutions", "distances", "linalg", "products", "recurrent", "templates"]

@@ -36,7 +36,8 @@ def gemm_work(gemm: Gemm, a: Tensor, b: Tensor, alpha: Any = 1, beta: Any = 0) -
     )
 
 
-@product("mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "mv", "dot", "vdot")
+@formula("matmul", "_scaled_mm", "_scaled_mm_v2")  # a CPU emulates these with a wider product, which they own
+@product("mm", "bmm", "_int_mm", "mv", "dot", "vdot")
 def multiply(a: Tensor, b: Tensor, *_: Any, alpha: Any = 1, beta: Any = 0) -> Work:
     if any(each.shape and each.strides == () for each in (a, b)):
         return unknown(reasons.NO_MODEL)
@@ -98,3 +99,29 @@ def int4_linear(x: Tensor, weight: Tensor, _: int, scales: Tensor, *__: Any) -> 
 @product("_sparse_semi_structured_linear", "_sparse_sparse_matmul", "hspmm", "sspaddmm")
 def sparse(*_: Any) -> Work:
     return unknown(reasons.NO_MODEL)
+
+
+@product("_dyn_quant_matmul_4bit")
+def packed_4bit_linear(x: Tensor, weight: Tensor, _: int, __: int, outputs: int) -> Work:
+    return _linear(x, weight, outputs)
+
+
+@product("fbgemm_linear_fp16_weight", "fbgemm_linear_fp16_weight_fp32_activation")
+def fbgemm_linear(x: Tensor, weight: Tensor, bias: Tensor, *_: Any) -> Work:
+    """The weight is an opaque handle, so the bias gives the number of outputs."""
+    return _linear(x, weight, bias.shape[0])
+
+
+@product("fbgemm_linear_int8_weight", "fbgemm_linear_int8_weight_fp32_activation")
+def fbgemm_int8_linear(x: Tensor, weight: Tensor, *_: Any) -> Work:
+    return linear(x, weight)._replace(precision="int8")
+
+
+@product("mkldnn_linear_backward_input")
+def linear_input_gradient(_: Any, gradient: Tensor, weight: Tensor, *__: Any) -> Work:
+    return _linear(gradient, weight, weight.shape[1])
+
+
+@product("mkldnn_linear_backward_weights")
+def linear_weight_gradient(gradient: Tensor, x: Tensor, *_: Any) -> Work:
+    return gemm_work(Gemm(1, gradient.shape[-1], x.shape[-1], prod(x.shape[:-1])), gradient, x)

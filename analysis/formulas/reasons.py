@@ -13,6 +13,7 @@ UNKNOWN_OPERATOR = "unknown operator"
 NO_MODEL = "no model count"
 UNREADABLE = "shapes do not determine the work"
 KERNELS_LOST = "some of the operator's kernels are missing"
+UNTIMED = "the profiler did not time the kernel"
 NO_KERNEL_CAPTURE = "kernel capture failed or was off"
 HALF_ON_CUDA_CORES = "16-bit arithmetic on CUDA cores"
 
@@ -29,6 +30,7 @@ REMEDIES = {
     NO_MODEL: f"the work depends on the data (iterative or sparse); {_COUNT}",
     UNREADABLE: f"for compiled code use `torchflops record`; else declare a torchflops.region, or {_COUNT}",
     KERNELS_LOST: "record a shorter window, and synchronise before the profiler stops",
+    UNTIMED: "record again; FLOPs without their time would inflate every rate",
     NO_KERNEL_CAPTURE: "profile with ProfilerActivity.CUDA, and check that CUPTI loads and no other profiler runs",
     HALF_ON_CUDA_CORES: "the counters cannot tell it from moves; declare it with torchflops.region",
 }

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torchflops.analysis.formulas import reasons
 from torchflops.analysis.formulas.arguments import NotRecordedError, parse_arguments, tensors_in
+from torchflops.analysis.formulas.classes import may_do_arithmetic
 from torchflops.analysis.formulas.traffic import memory_traffic
 from torchflops.analysis.formulas.work import Category, Work, shape_text, unknown
 from torchflops.names import Precision, Unit
@@ -28,6 +29,7 @@ class Formula(NamedTuple):
     """A product gives way to the products inside it; other operators own whatever runs inside them."""
 
 
+UNMODELLED = Formula(lambda _: unknown(reasons.UNKNOWN_OPERATOR), "other", yields_to_inner=True)
 _BY_NAME: dict[str, Formula] = {}
 _BY_PREFIX: dict[str, Formula] = {}
 
@@ -60,7 +62,8 @@ class Formulas:
 
     def get(self, name: str) -> Formula | None:
         exact = self.declared.get(name) or _BY_NAME.get(name)
-        return exact or next((each for start, each in _BY_PREFIX.items() if name.startswith(start)), None)
+        found = exact or next((each for start, each in _BY_PREFIX.items() if name.startswith(start)), None)
+        return found or (UNMODELLED if may_do_arithmetic(name) else None)
 
 
 def work_of(

@@ -31,7 +31,7 @@ class Attribution:
     """Launches whose kernels are not in the trace, and operators whose launches are not."""
 
 
-def attribute(trace: Trace, formulas: Formulas) -> Attribution:
+def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     events = trace.events
     on_device = indices(events.category.isin(*DEVICE_CATEGORIES))
     calls = indices(events.category.isin("runtime"))
@@ -65,7 +65,7 @@ def attribute(trace: Trace, formulas: Formulas) -> Attribution:
         np.select(
             [
                 unlinked,
-                (launch == NONE) & bool(len(calls) or len(innermost.rows)),
+                launch == NONE,
                 incomplete,
                 (operator == NONE) & (not len(innermost.rows)),
             ],
@@ -76,6 +76,8 @@ def attribute(trace: Trace, formulas: Formulas) -> Attribution:
     )
     still_unmatched = declared[replayed] == NONE
     reason = reason.replace(replayed[still_unmatched], unmatched[still_unmatched])
+    unmeasured = indices(mask_of(untimed, len(events))[on_device])
+    reason = reason.replace(unmeasured, Coded.full(len(unmeasured), reasons.UNTIMED))
     gpu = Links(event=on_device, host_call=launch, origin=origin, operator=operator, obstacle=reason, unlinked=unlinked)
     gpu = gpu.assign(replay=np.where(is_replay & (declared == NONE), launch, NONE))
 

@@ -15,6 +15,7 @@ from torchflops.analysis.join import amounts
 from torchflops.analysis.join.attribution import Attribution, attribute
 from torchflops.analysis.join.bench import measured_only
 from torchflops.analysis.join.context import Context
+from torchflops.analysis.join.corrections import untimed_kernels, with_launch_times, without_tangents
 from torchflops.analysis.join.counters import readings
 from torchflops.analysis.join.gap import with_gap
 from torchflops.analysis.join.samples import nearest_samples
@@ -40,7 +41,9 @@ class Joined:
 
 
 def join(trace: Trace, formulas: Formulas, hardware: Hardware | None) -> Joined:
-    events, attribution = trace.events, attribute(trace, formulas)
+    untimed = untimed_kernels(trace.events)
+    events = without_tangents(with_launch_times(trace.events, untimed), formulas)
+    attribution = attribute(trace := Trace(events, trace.metadata), formulas, untimed)
     context, steps, work_at = Context(events), step_spans(events), partial(_work, trace, formulas)
     table = _judged(trace, _described(trace, attribution.rows, work_at, hardware))
     table = _placed(events, table, context, steps, work_at)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchflops.analysis.formulas.registry import Formulas
-from torchflops.columns import NONE, Array, indices, mask_of, take
+from torchflops.analysis.formulas.registry import UNMODELLED, Formulas
+from torchflops.columns import NONE, Array, Groups, indices, mask_of, take
 from torchflops.trace import Trace
 from torchflops.trace.events import DEVICE_CATEGORIES, Events, from_attributes
 from torchflops.trace.spans import Spans
@@ -14,6 +14,7 @@ from torchflops.trace.spans import Spans
 # Of a stock trace's operators, these show that the CPU computed what encloses them, or that nothing did.
 _HOST_EVIDENCE = re.compile(r"resolve_conj|mkl|_for_cpu|slow_conv|thnn_conv|nnpack")
 _FAKE_EVIDENCE = ("aten::new_empty", "PythonDispatchMode")
+_BOOKKEEPING = ("PythonDispatchMode", "aten::detach", "detach", "aten::alias")
 _COMPUTES = re.compile(r"(?!autograd::|torch::|profiler::|prim::|_?c10d|inductor::|fsdp::)\w+::\w+$")
 
 
@@ -21,7 +22,11 @@ def owning_operators(events: Events, formulas: Formulas) -> Spans:
     """Spans that do not nest: regions, and operators with a formula."""
     is_op = events.category.isin("op")
     formula = events.name.map(formulas.get)
-    nested = Spans(events, (is_op & formula.test(bool)) | events.category.isin("region"))
+    unmodelled = is_op & formula.isin(UNMODELLED)
+    modelled = (is_op & formula.test(bool) & ~unmodelled) | events.category.isin("region")
+    if unmodelled.any():  # inside an operator with a formula, one without is only its way of working
+        unmodelled[indices(unmodelled)] = Spans(events, modelled).around(indices(unmodelled)) == NONE
+    nested = Spans(events, modelled | unmodelled)
     inner, outer = nested.rows[nested.parents != NONE], nested.parents[nested.parents != NONE]
     # The same operator inside itself was dispatched again, by autocast, vmap or a tensor subclass.
     again = events.name.codes[inner] == events.name.codes[outer]
@@ -67,7 +72,12 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
     lost = (device.isin("cuda") & has_gpu_work) | (
         device.isin(None) & ~(on_host | fake | is_region) & (events.start_ns[rows] > last_call_ns)
     )
-    ran = ~lost & (
+    # An operator's event does not show that it ran. A checkpoint stops repeating just before its last product, and a
+    # selective one looks the result up. One that computes dispatches at least one other operator.
+    hollow = ~is_region & ~holds(~events.name.isin(*_BOOKKEEPING) & ~mask_of(rows, len(events)))
+    skipped = hollow & (holds(events.name.isin("PythonDispatchMode")) | _ends_a_repeat(events, rows))
+    lost &= ~skipped
+    ran = ~(lost | skipped) & (
         on_host | is_region | (device.isin(None) & ~fake & (not launches_are_missing)) | (device.isin("cuda") & blind)
     )
     ran &= events.attributes[rows].test(lambda text: from_attributes(text).get("finished", True))
@@ -77,6 +87,16 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
         np.pad(unsure[ran], (0, len(others))),
         np.concatenate([rows[lost], replays]),
     )
+
+
+def _ends_a_repeat(events: Events, rows: Array) -> Array:
+    """Whether each is the last operator to run with gradients enabled inside a backward node."""
+    with_gradients = (events.sequence != NONE) & (events.forward_thread <= 0) & ~events.name.isin(*_BOOKKEEPING)
+    repeated = indices(with_gradients)
+    nodes = Spans(events, events.forward_thread > 0).around(repeated)
+    repeated, groups = repeated[nodes != NONE], Groups.of(nodes[nodes != NONE])
+    starts = events.start_ns[repeated]
+    return mask_of(repeated[starts == groups.max(starts)[groups.ids]], len(events))[rows]
 
 
 def _other_operators(events: Events, owners: Spans, compiling: Spans) -> Array:

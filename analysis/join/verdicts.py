@@ -49,7 +49,7 @@ def judge(
     elif has_formula or kernel.role == "helper":
         return Verdict(category, "cuda_core" if kernel.role == "helper" else "unknown")
     elif kernel.role == "unknown" and op and op.startswith("aten::"):
-        return Verdict(category, "unknown")  # aten's operators with dense arithmetic all have formulas
+        return Verdict(category, "unknown")  # or it would have had a formula, if only that of the unmodelled
     else:
         reason, work = obstacle or reasons.UNKNOWN_OPERATOR, Work()
     unit, precision = unit_and_precision(kernel, work, device.gpu)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from torchflops.analysis.devices.hardware import Hardware
-from torchflops.analysis.formulas.reasons import lost_kernels_note
+from torchflops.analysis.formulas.reasons import UNTIMED, lost_kernels_note
 from torchflops.analysis.formulas.registry import Formulas
 from torchflops.analysis.join.launches import join
 from torchflops.analysis.join.steps import step_numbers
@@ -59,6 +59,7 @@ class Analysis:
         judged = launches[on_gpu] if self._has_gpu_work and not on_gpu.all() else launches
         intervals = step_intervals(self.trace.events, self._steps, self._launches)
         lost_in = Counter(step_numbers(self.trace.events, self._steps, self._lost).tolist())
+        lost_in.update(judged.step[judged.reason.isin(UNTIMED)].tolist())
         steps = measure_steps(metadata, judged, intervals, lost_in)
         withheld = self._timing_withheld(selection)
         allocated, reserved = self._peak_memory()

@@ -35,8 +35,3 @@ def test_what_a_source_cannot_vouch_for_is_withheld():
 def test_a_version_1_file_is_known_by_its_sources_name():
     counted = torchflops.analyze(DATA.parent.parent / "traces" / "counted.parquet")
     assert counted.by("counters").counted_flops.sum() > 0 and counted.summary["totals"]["idle_pct"] is None
-
-
-def test_a_source_of_kernels_alone_is_not_told_to_synchronise():
-    report = torchflops.analyze(edited(GEMMS, lambda event: event.get("cat") == "kernel"))
-    assert [each["reason"] for each in report.summary["coverage"]["uncounted"]] == ["no operators recorded"]

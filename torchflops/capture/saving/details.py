@@ -35,11 +35,12 @@ def details_of(results: Any) -> Details:
 
 def _device_of(tensors: list[Any]) -> str:
     """A fake tensor claims a real device, but has no storage."""
-    if any(
-        each.storage_data_ptr is None and str(each.layout) == "torch.strided" and each.sizes and all(each.sizes)
-        for each in tensors
-    ):
+    half = len(tensors) // 2
+    if half > 1 and [each.sizes for each in tensors[:half]] == [each.sizes for each in tensors[half:]]:
+        tensors = tensors[half:]  # under torch.func, the wrappers are listed before the tensors that they hold
+    dense = [each for each in tensors if str(each.layout) == "torch.strided"]
+    if any(each.storage_data_ptr is None and each.sizes and all(each.sizes) for each in dense):
         return "meta"
-    if not all(all(each.sizes) for each in tensors[:2]):
+    if not all(all(each.sizes) for each in tensors[:2] if each in dense):
         return "empty"
     return next((each.device.type for each in tensors if each.device.type != "cpu"), "cpu")

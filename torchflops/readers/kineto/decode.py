@@ -26,6 +26,7 @@ class Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     sequence: int | None = field(default=None, name="Sequence number")
     forward_thread: int | None = field(default=None, name="Fwd thread id")
     input_dims: Raw = field(default=_NULL, name="Input Dims")
+    input_dims_until_2021: Raw = field(default=_NULL, name="Input dims")
     input_types: Raw = field(default=_NULL, name="Input type")
     input_values: Raw = field(default=_NULL, name="Concrete Inputs")
     input_strides: Raw = field(default=_NULL, name="Input Strides")

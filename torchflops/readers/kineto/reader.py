@@ -82,6 +82,9 @@ def _events(decoded: Decoded, base_ns: int) -> Events:
         raw = arguments.map(lambda each: str(getattr(each, name), "utf-8", "replace")).distinct()
         return raw.map(lambda text: None if text == "null" else msgspec.json.format(text, indent=-1))
 
+    inputs = {name: compact_json(name) for name in _JSON_COLUMNS}
+    if inputs["input_dims"].isin(None).all():
+        inputs["input_dims"] = compact_json("input_dims_until_2021")
     attributes = arguments.map(_attributes)
     marked = indices(identity.test(lambda each: each[3]))
     merged = apply(
@@ -90,7 +93,7 @@ def _events(decoded: Decoded, base_ns: int) -> Events:
     return event_table(
         len(decoded),
         **decoded.select("duration_ns", "correlation", "external_id", "sequence").columns,
-        **{name: compact_json(name) for name in _JSON_COLUMNS},
+        **inputs,
         **{name: numbers(name) for name in _NUMBER_COLUMNS},
         category=category,
         tensor_device=arguments.map(lambda each: each.tensor_device).distinct(),
