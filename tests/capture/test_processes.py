@@ -173,3 +173,9 @@ def test_a_second_job_of_one_command_is_named_as_such():
     run("record", "-o", "run/", program)
     report = torchflops.analyze("run")
     assert total_flops(report) == 720 and "later job of the same command: run/rank0.2.parquet" in report.notes[0]
+
+
+def test_a_childs_captured_output_is_its_own():
+    child = script(f"import torch\n{PRODUCT}", "child.py")
+    parent = f"import subprocess, sys\nprint(subprocess.run([sys.executable, '{child}'], capture_output=True).stderr)"
+    assert run("record", "-o", "run.parquet", script(parent)).stdout == "b''\n"

@@ -28,6 +28,7 @@ def stderr() -> int:
 def follow_the_plan() -> None:
     with suppress(OSError):
         _first_stderr.append(Descriptor(os.dup(2)))
+        os.register_at_fork(after_in_child=_first_stderr[0].close)  # or a daemon would hold its caller's pipe open
     os.environ.setdefault(TOP, str(os.getpid()))
     started_s.append(time.time())
     atexit.register(_safely(_at_exit))  # the first to be registered, and so the last to run
@@ -58,7 +59,7 @@ def _begin_with_the_first_array(cupy: Any) -> None:
 def _at_exit() -> None:
     if agent := sys.modules.get(_AGENT):
         agent.end()
-    elif is_top() and (plan := Plan.of_this_process()):
+    elif is_top() and (plan := Plan.of_this_process()) and (plan.is_root or os.times().children_user):
         import_module("torchflops.capture.processes.handover").end_without_torch(plan, started_s[0], stderr)
 
 

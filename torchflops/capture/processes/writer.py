@@ -54,9 +54,9 @@ def _write(plan: Plan, sender: Sender) -> None:
     whose = f"rank {place.rank}" if place.world_size > 1 else None if sender.is_top else "a child process"
     for note in trace.metadata.notes:
         say(f"warning: {whose}: {note}" if whose else f"warning: {note}")
-    if not plan.quiet:
-        advice = _advice(plan, path, alone=not others and path == rank_path(plan.output, Place(None)) and not whose)
-        say(f"saved {plural(len(trace.events), 'event')}" + f" of {whose}" * bool(whose) + advice * sender.is_top)
+    if sender.is_top and not plan.quiet:  # a child's stderr may be something that its parent reads
+        alone = not (others or whose) and path == rank_path(plan.output, Place(None))
+        say(f"saved {plural(len(trace.events), 'event')}{f' of {whose}' * bool(whose)}{_advice(plan, path, alone)}")
 
 
 def _sum_up(plan: Plan, traces: list[Path]) -> None:
