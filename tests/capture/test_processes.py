@@ -5,11 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
-from support import MPIRUN, PRODUCT, TORCHRUN, flops_by, product, refused, run, script, total_flops
+from support import MPIRUN, PRODUCT, ROOT, TORCHRUN, flops_by, product, refused, run, script, total_flops
 
 import torchflops
 
@@ -179,3 +180,11 @@ def test_a_childs_captured_output_is_its_own():
     child = script(f"import torch\n{PRODUCT}", "child.py")
     parent = f"import subprocess, sys\nprint(subprocess.run([sys.executable, '{child}'], capture_output=True).stderr)"
     assert run("record", "-o", "run.parquet", script(parent)).stdout == "b''\n"
+
+
+def test_the_writer_finds_libraries_that_only_pythonpath_provides():
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([sysconfig.get_path("purelib"), str(ROOT)])}
+    command = ["bare/bin/python", "-m", "torchflops", "record", "-o", "run.parquet", script(UNEVEN)]
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    assert total_flops(torchflops.analyze("run.parquet")) == 240

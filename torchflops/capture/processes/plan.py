@@ -15,7 +15,9 @@ _BOOT = str(Path(__file__).with_name("boot"))
 
 def _import_path() -> list[str]:
     """Without the script's folder, whose own psutil.py is not the one that we need."""
-    return [*sys.path[0 if sys.flags.safe_path else 1 :], str(Path(__file__).parents[3])]
+    asked_for = {os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each}
+    starts_with_a_library = sys.flags.safe_path or sys.path[0] in asked_for
+    return [*sys.path[0 if starts_with_a_library else 1 :], str(Path(__file__).parents[3])]
 
 
 @dataclass(frozen=True)
