@@ -46,12 +46,12 @@ def record(
     """Run a Python script, a module or a launcher, unchanged, and save a trace of each process that computes."""
     from torchflops.capture.processes.command import become, command_for
     from torchflops.capture.processes.plan import Plan
-    from torchflops.launcher import chosen_output, this_place, trace_path, traces_beside
+    from torchflops.launcher import chosen_output, rank_path, this_place, traces_beside
 
     window, place = Window(None, skip, steps, delay, seconds, max_ops, steps_from), this_place()
     command, in_job = command_for(program, module, context.obj), place.world_size > 1
     output = chosen_output(output, place, "torchflops")
-    trace_path(output, place, stem="", overwrite=force)
+    checked_output(rank_path(output, place), overwrite=force)
     for earlier in () if in_job else traces_beside(output):
         checked_output(earlier, overwrite=force)
     become(command, Plan(output, window, force, quiet, os.getpid(), in_job, place.run_id))

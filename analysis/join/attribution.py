@@ -35,9 +35,7 @@ def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     events = trace.events
     on_device = indices(events.category.isin(*DEVICE_CATEGORIES))
     calls = indices(events.category.isin("runtime"))
-    # By `correlation` alone: `External id` means different things in different torch versions, and a runtime call
-    # that Kineto does not know is named INVALID.
-    launch = take(calls, lookup(events.correlation[calls], events.correlation[on_device]))
+    launch = events.host_calls(on_device)
     runtime = calls[events.name[calls].test(_STARTS_GPU_WORK.search) | mask_of(launch, len(events))[calls]]
     first_call = events.correlation[calls].min(initial=np.iinfo(np.int64).max)
     unlinked = (launch == NONE) & (events.correlation[on_device] > first_call)
@@ -63,12 +61,7 @@ def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     incomplete = take(mask_of(owners.around(lost), len(events)), owner, False)
     reason: Coded[str | None] = Coded(
         np.select(
-            [
-                unlinked,
-                launch == NONE,
-                incomplete,
-                (operator == NONE) & (not len(innermost.rows)),
-            ],
+            [unlinked, launch == NONE, incomplete, (operator == NONE) & (not len(innermost.rows))],
             [1, 2, 3, 4],
             0,
         ),

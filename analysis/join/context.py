@@ -26,8 +26,7 @@ class Context:
         self._is_op = events.category.isin("op")
         is_node = self._is_op & events.name.test(_BACKWARD_NODE.match)
         self._nodes = Spans(events, is_node if is_node.any() else self._is_op & (events.forward_thread > 0))
-        # Only an operator that runs with gradients enabled has a sequence number and no forward thread.
-        self._differentiable = self._is_op & (events.sequence != NONE) & (events.forward_thread <= 0)
+        self._differentiable = events.differentiable
 
     def phase(self, rows: Array) -> Coded[Phase | None]:
         optimizer = Spans(self._events, self._events.name.test(_OPTIMIZER.match)).around(rows)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from torchflops.analysis.formulas.registry import Formulas
-from torchflops.columns import NONE, Array, indices, lookup, take
+from torchflops.columns import NONE, Array, indices, take
 from torchflops.trace.events import DEVICE_CATEGORIES, Events
 from torchflops.trace.spans import Spans
 
@@ -33,7 +33,6 @@ def with_launch_times(events: Events, untimed: Array) -> Events:
     """Places each untimed kernel at its launch, or else at the first launch of all."""
     if not len(untimed):
         return events
-    calls, starts = indices(events.category.isin("runtime")), events.start_ns.copy()
-    launches = take(calls, lookup(events.correlation[calls], events.correlation[untimed]))
+    starts, launches = events.start_ns.copy(), events.host_calls(untimed)
     starts[untimed] = take(events.start_ns, launches, starts[events.category.isin("op", "runtime")].min())
     return events.assign(start_ns=starts)

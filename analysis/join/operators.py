@@ -91,8 +91,7 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
 
 def _ends_a_repeat(events: Events, rows: Array) -> Array:
     """Whether each is the last operator to run with gradients enabled inside a backward node."""
-    with_gradients = (events.sequence != NONE) & (events.forward_thread <= 0) & ~events.name.isin(*_BOOKKEEPING)
-    repeated = indices(with_gradients)
+    repeated = indices(events.differentiable & ~events.name.isin(*_BOOKKEEPING))
     nodes = Spans(events, events.forward_thread > 0).around(repeated)
     repeated, groups = repeated[nodes != NONE], Groups.of(nodes[nodes != NONE])
     starts = events.start_ns[repeated]

@@ -26,6 +26,7 @@ _POLL_S = 0.01
 _POLL_WHILE_WRITING_S = 0.1
 NOTICEABLE_CALLS = 20_000  # saving these takes half a second
 _WRITING_AFTER_A_SIGNAL_S = 10  # the writer goes on by itself afterwards
+PAUSE_MESSAGE = "saving the trace; the program waits meanwhile"
 running: list["Recorder"] = []
 
 

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from torchflops.capture import recorder
+from torchflops.capture.observers.exits import ended_with
 from torchflops.capture.observers.observer import never_compiled
 from torchflops.capture.processes import agent, family
 from torchflops.capture.processes.plan import TOP, Plan, is_top
@@ -19,8 +20,8 @@ from torchflops.capture.saving.spool import Spool
 from torchflops.capture.session import check_no_profiler
 from torchflops.capture.window import DEFAULT_MAX_OPS, MANUAL, Window
 from torchflops.errors import TorchflopsError, TorchflopsWarning, say
-from torchflops.files import StrPath
-from torchflops.launcher import chosen_output, rank_path, this_place, trace_path
+from torchflops.files import StrPath, checked_output
+from torchflops.launcher import chosen_output, rank_path, this_place
 from torchflops.trace.parquet import write_parquet
 
 
@@ -81,7 +82,7 @@ class Recording:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         assert self._recorder
         failed = kind and not (isinstance(error, SystemExit) and not error.code)
-        why_partial = f"The program ended early with {kind.__name__}." if kind and failed else None
+        why_partial = ended_with(kind.__name__) if kind and failed else None
         with self._environment:
             try:
                 self._recorder.finish(why_partial, program_ended=not failed, runs_on=True)
@@ -114,7 +115,7 @@ class _Block:
         output = chosen_output(path, place, "torchflops")
         # Until Lightning's processes have met, those on its later nodes do not know their ranks.
         self._knows_place = place.world_size > 1 or "LOCAL_RANK" not in os.environ
-        self.path = trace_path(output, place, stem="", overwrite=overwrite or not self._knows_place)
+        self.path = checked_output(rank_path(output, place), overwrite=overwrite or not self._knows_place)
         self.plan = Plan(output, window, overwrite, True, os.getpid(), place.world_size > 1, place.run_id)
         self._is_root = not outer
         if outer:
@@ -127,7 +128,7 @@ class _Block:
 
     def on_pause(self, calls: int) -> None:
         if calls >= min(recorder.NOTICEABLE_CALLS, self.plan.window.max_ops or recorder.NOTICEABLE_CALLS):
-            say("saving the trace; the program waits meanwhile")
+            say(recorder.PAUSE_MESSAGE)
 
     def deliver(self, spool: Spool, why_partial: str | None) -> None:
         try:

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, get_args
 import msgspec
 import numpy as np
 
-from torchflops.columns import NONE, Coded, Column, Integers, Table
+from torchflops.columns import NONE, Coded, Column, Integers, Mask, Rows, Table, indices, lookup, take
 
 MAX_EVENTS = 100_000_000
 
@@ -60,6 +60,20 @@ class Events(Table):
     forward_thread: Integers
     bytes: Integers
     profiler_flops: Integers
+
+    @property
+    def differentiable(self) -> Mask:
+        """Only an operator that runs with gradients enabled has a sequence number and no forward thread."""
+        return self.category.isin("op") & (self.sequence != NONE) & (self.forward_thread <= 0)
+
+    def host_calls(self, on_device: Rows) -> Rows:
+        """The runtime call that started each kernel or copy.
+
+        By `correlation` alone: `External id` means different things in different torch versions, and a runtime call
+        that Kineto does not know is named INVALID.
+        """
+        calls = indices(self.category.isin("runtime"))
+        return take(calls, lookup(self.correlation[calls], self.correlation[on_device]))
 
 
 _NARROW = ("device", "forward_thread")

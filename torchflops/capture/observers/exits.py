@@ -15,6 +15,10 @@ def ended_by(number: int) -> str:
     return f"The program was ended early by {signal.Signals(number).name}."
 
 
+def ended_with(cause: str) -> str:
+    return f"The program ended early with {cause}."
+
+
 def watch_exits(observer: Observer, save: Callable[[str | None], None]) -> None:
     """`save` gets the reason if the end is an early one."""
 
@@ -24,7 +28,7 @@ def watch_exits(observer: Observer, save: Callable[[str | None], None]) -> None:
         if signal.getsignal(number) == signal.SIG_DFL and number not in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
             save(ended_by(number))
 
-    observer.before(os, "_exit", lambda status: save("The program ended early with os._exit." if status else None))
+    observer.before(os, "_exit", lambda status: save(ended_with("os._exit") if status else None))
     observer.before(os, "abort", lambda: save(ended_by(signal.SIGABRT)))
     for name in ("execv", "execve"):
         observer.before(os, name, lambda path, *_, **__: save(REPLACED) if os.access(path, os.X_OK) else None)

@@ -9,12 +9,12 @@ from contextlib import suppress
 
 import torch
 
-from torchflops.capture.observers.exits import REPLACED, ended_by
+from torchflops.capture.observers.exits import REPLACED, ended_by, ended_with
 from torchflops.capture.observers.first_work import could_start_cuda
 from torchflops.capture.processes import startup
 from torchflops.capture.processes.handover import Handover
 from torchflops.capture.processes.plan import Plan, is_top
-from torchflops.capture.recorder import NOTICEABLE_CALLS, Recorder
+from torchflops.capture.recorder import NOTICEABLE_CALLS, PAUSE_MESSAGE, Recorder
 from torchflops.capture.saving.spool import Spool
 from torchflops.capture.session import is_forked_from_gpu_profile
 from torchflops.errors import say
@@ -37,7 +37,7 @@ class _Agent:
 
     def on_pause(self, calls: int) -> None:
         if not self._plan.quiet and (is_top() or calls >= NOTICEABLE_CALLS):
-            say("saving the trace; the program waits meanwhile", startup.stderr())
+            say(PAUSE_MESSAGE, startup.stderr())
 
     def deliver(self, spool: Spool, why_partial: str | None) -> None:
         if why_partial == ended_by(signal.SIGTERM) and not (is_top() or spool.facts.rank_and_world):
@@ -73,7 +73,7 @@ def give_way(why: str) -> None:
 
 def end() -> None:
     error = getattr(sys, "last_value", None)
-    why_partial = None if error is None else f"The program ended early with {type(error).__name__}."
+    why_partial = None if error is None else ended_with(type(error).__name__)
     for agent in _agents:
         # The program has ended, and so has nothing left to interrupt.
         with suppress(KeyboardInterrupt):
