@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from torchflops.cli import bench, capture, reports, tools
+from torchflops.cli import bench, capture, reports, tools, watch
 from torchflops.errors import TorchflopsError, say
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command(cls=reports.AnalyzeCommand)(reports.analyze)
 app.command()(reports.convert)
 app.command()(reports.compare)
 app.command(context_settings=_PROGRAM_FOLLOWS)(capture.count)
+app.command(context_settings=_PROGRAM_FOLLOWS)(watch.watch)
 app.command()(tools.calc)
 app.command()(tools.devices)
 

@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import pynvml
-
+from torchflops import nvml
+from torchflops.errors import TorchflopsError
 from torchflops.trace.metadata import Gpu
 
 
@@ -18,10 +18,6 @@ def cpu_name() -> str:
 
 def installed_gpus() -> list[Gpu]:
     """NVIDIA's, as its driver lists them."""
-    gpus = []
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            gpus.append(Gpu(index, pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(index))))
-        pynvml.nvmlShutdown()
-    return gpus
+    with suppress(TorchflopsError), nvml.opened():
+        return [Gpu(int(card.label), card.name() or "") for card in nvml.cards()[0]]
+    return []

@@ -1,0 +1,1 @@
+"""`watch`: what the GPUs do, read from outside the program."""
