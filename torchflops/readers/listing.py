@@ -9,7 +9,7 @@ from torchflops.files import StrPath
 from torchflops.readers.formats import FORMATS
 from torchflops.readers.opening import is_url
 
-_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
 
 
 def named(sources: StrPath | Sequence[StrPath]) -> list[str]:
@@ -22,7 +22,15 @@ def trace_files(sources: StrPath | Sequence[StrPath]) -> list[str]:
 
 
 def _listed(source: str) -> list[str] | None:
-    """The traces in a folder, a glob or a URL of either; None if `source` is one file."""
+    if (names := contents(source)) is None:
+        return None
+    if not (names := [name for name in names if name.endswith(SUFFIXES)]):
+        raise TorchflopsError(f"no trace ({', '.join(SUFFIXES)}) found in {source}")
+    return names
+
+
+def contents(source: str) -> list[str] | None:
+    """The files in a folder, a glob or a URL of either; None if `source` is one file."""
     if is_url(source):
         import fsspec
 
@@ -40,6 +48,4 @@ def _listed(source: str) -> list[str] | None:
         return None
     else:
         names = glob.glob(source)
-    if not (names := [name for name in names if name.endswith(_SUFFIXES)]):
-        raise TorchflopsError(f"no trace ({', '.join(_SUFFIXES)}) found in {source}")
     return sorted(names, key=lambda name: (len(name), name))

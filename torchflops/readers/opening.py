@@ -3,6 +3,8 @@
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, cast
 
 from torchflops.errors import TorchflopsError
@@ -16,10 +18,16 @@ _MAX_DECODERS = 8  # one process cuts the batches, and feeds no more
 
 
 def read_trace(path: StrPath, *, parallel: bool = True, progress: Progress | None = None) -> Trace:
+    with opening(path, parallel=parallel, progress=progress) as opened:
+        return next(each for each in FORMATS if each.recognises(opened)).read(opened)
+
+
+@contextmanager
+def opening(path: StrPath, *, parallel: bool = True, progress: Progress | None = None) -> Iterator[Opened]:
+    """What goes wrong in the block is told with the file's name."""
     try:
         with _open(str(path)) as file:
-            opened = Opened(file, min(available_workers(), _MAX_DECODERS) if parallel else 1, progress)
-            return next(each for each in FORMATS if each.recognises(opened)).read(opened)
+            yield Opened(file, min(available_workers(), _MAX_DECODERS) if parallel else 1, progress)
     except TorchflopsError as error:
         raise type(error)(f"{path}: {error}") from error
     except EOFError as error:

@@ -3,7 +3,6 @@
 Arrays cross between Arrow and NumPy as buffers, because `pyarrow.array` and `to_numpy` import pandas.
 """
 
-import shutil
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +15,7 @@ from torchflops.columns import NONE, Array, Coded, Column
 from torchflops.errors import TorchflopsError, plural
 from torchflops.files import atomic
 from torchflops.trace import Trace
+from torchflops.trace.arrow import coded, filled, in_arrows_memory
 from torchflops.trace.events import INTEGER_COLUMNS, MAX_EVENTS, TEXT_COLUMNS, Events
 from torchflops.trace.metadata import FORMAT_VERSION, Metadata, stored_metadata
 
@@ -62,11 +62,11 @@ def read_parquet(file: IO[bytes]) -> Trace:
         metadata = _metadata(footer.metadata or {})
         _check_layout(footer)
         reader = pq.ParquetFile(
-            _in_arrows_memory(file), metadata=footer, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
+            in_arrows_memory(file), metadata=footer, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
         )
         table = reader.read([*TEXT_COLUMNS, *INTEGER_COLUMNS])
         events = Events(
-            **{name: _text(table[name]) for name in TEXT_COLUMNS},
+            **{name: coded(table[name]) for name in TEXT_COLUMNS},
             **{name: _integers(table[name], dtype) for name, dtype in INTEGER_COLUMNS.items()},
         )
     except (pa.ArrowException, OSError, ValueError) as error:
@@ -77,14 +77,6 @@ def read_parquet(file: IO[bytes]) -> Trace:
             f"The file was edited: it holds {plural(len(events), 'event')} of the {metadata.events:,} recorded."
         )
     return Trace(events, metadata)
-
-
-def _in_arrows_memory(file: IO[bytes]) -> Any:
-    """Arrow's threads free what they read a moment later. If that is Python's and Python is exiting, it aborts."""
-    copy = pa.BufferOutputStream()
-    file.seek(0)
-    shutil.copyfileobj(file, copy)
-    return pa.BufferReader(copy.getvalue())
 
 
 def read_metadata(path: Path) -> Metadata:
@@ -135,32 +127,9 @@ def _with_nulls(values: Array, valid: Array) -> Any:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def _filled(chunk: Any, dtype: Any, absent: int) -> Array:
-    validity, data = chunk.buffers()[:2]
-    rows = slice(chunk.offset, chunk.offset + len(chunk))
-    values: Array = np.frombuffer(data, dtype, rows.stop)[rows]
-    if not chunk.null_count:
-        return values
-    return np.where(np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[rows], values, dtype(absent))
-
-
 def _integers(column: Any, dtype: Any) -> Array:
     if column.null_count == len(column):
         return np.broadcast_to(dtype(NONE), len(column))
     if column.type != (wanted := pa.from_numpy_dtype(dtype)):
         column = column.cast(wanted)  # pandas saves integers with gaps as floats
-    return np.concatenate([_filled(chunk, dtype, NONE) for chunk in column.chunks if len(chunk)])
-
-
-def _text(column: Any) -> Coded[str | None]:
-    if column.null_count == len(column):
-        return Coded.full(len(column), None)
-    if not pa.types.is_dictionary(column.type):
-        raise ValueError(f"a column of text holds {column.type}")
-    return Coded.concat(
-        [
-            Coded(_filled(chunk.indices, np.int32, len(chunk.dictionary)), [*chunk.dictionary.to_pylist(), None])
-            for chunk in column.chunks
-            if len(chunk)
-        ]
-    )
+    return np.concatenate([filled(chunk, dtype, NONE) for chunk in column.chunks if len(chunk)])
