@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple
 
+from torchflops.readers.meter_header import header_of
 from torchflops.readers.opened import Opened
 from torchflops.trace import Trace
 
@@ -27,5 +28,6 @@ FORMATS = (
         (".json", ".json.gz"),
         lambda file: file.start.lstrip()[:1] in b"{[" and b'\n"ID","Process ID"' not in file.start,
     ),
+    Format("meter_header", (), lambda file: header_of(file.start) is not None),
     Format("ncu_csv", (), lambda _: True),
 )
