@@ -13,10 +13,10 @@ from torchflops.cli import terminal
 from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output, timestamped, write_text
-from torchflops.names import PLOTS
+from torchflops.names import METER_VIEWS, PLOTS
 
 if TYPE_CHECKING:
-    from torchflops.api import Report
+    from torchflops.api import MeterReport, Report
 
 StepOption = Annotated[
     list[str] | None, typer.Option("--step", metavar="N[-M]", help="Only these steps; a list, or repeat it.")
@@ -46,12 +46,16 @@ class AnalyzeCommand(TyperCommand):
 
         with formatter.section("Views, with a row for each"):
             formatter.write_dl([(view.name, view.meaning) for view in VIEWS.values()])
+        with formatter.section("Views of a meter's file"):
+            formatter.write_text(", ".join(METER_VIEWS))
 
 
 def analyze(
     traces: Annotated[
         list[str],
-        typer.Argument(metavar="TRACE...", help="Parquet, Kineto's JSON, ncu's CSV, or a folder, glob or URL."),
+        typer.Argument(
+            metavar="TRACE...", help="Parquet, Kineto's JSON, ncu's or a meter's CSV, or a folder, glob or URL."
+        ),
     ],
     by: Annotated[str | None, typer.Option(metavar="VIEW", help="One of the views below.")] = None,
     step: StepOption = None,
@@ -59,8 +63,11 @@ def analyze(
     form: FormatOption = None,
     output: ReportOutput = None,
     plot: Annotated[
-        str, typer.Option(metavar="KIND", help=f"For -o FILE.png or .svg: {', '.join(PLOTS)}.")
-    ] = "roofline",
+        str | None,
+        typer.Option(
+            metavar="KIND", help=f"For -o FILE.png or .svg: {', '.join(PLOTS)}.  [default: roofline; for a meter, mfu]"
+        ),
+    ] = None,
     top: Annotated[
         int, typer.Option(min=0, help="Rows in a --by table; 0 shows all. CSV and JSON always hold all.")
     ] = _TABLE_ROWS,
@@ -76,14 +83,13 @@ def analyze(
 ) -> None:
     """Report a trace's FLOP/s against the hardware's peak, and why it falls short."""
     _without_blas_threads()
-    from torchflops.analysis.reports.views.catalogue import view_named
+    from torchflops.api import Report
 
     chosen = terminal.chosen_format(form, output, ("table", "csv", "json", "html", "plot"))
-    if by:
-        view_named(by)
+    _check_options(traces, by, formulas)
     if by and chosen in ("html", "plot"):
         raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view, and --plot chooses a picture")
-    if plot != "roofline" and chosen != "plot":
+    if plot and chosen != "plot":
         raise TorchflopsError("--plot needs -o FILE.png or -o FILE.svg")
     other_inputs = [hardware or "", *(formulas or ())]
     output = output and checked_output(output, overwrite=True, inputs=[*traces, *other_inputs])
@@ -93,10 +99,27 @@ def analyze(
     if chosen == "html":
         terminal.emit([report.to_html()], output)
     elif chosen == "plot":
-        report.plot(plot, output)
+        report.plot(plot, output) if plot else report.plot(path=output)
         say(f"wrote {output}")
-    else:
+    elif isinstance(report, Report):
         show_report(report, chosen, by, output, top)
+    else:
+        _show_meter_report(report, chosen, by, output, top)
+
+
+def _check_options(sources: list[str], view: str | None, formulas: list[Path] | None) -> None:
+    """Before the reading, which may be long."""
+    from torchflops.analysis.reports.views.catalogue import view_named
+    from torchflops.api import refuse_trace_options
+    from torchflops.readers.meter.listing import meter_files
+
+    if (view or formulas) and meter_files(sources):
+        from torchflops.analysis.reports.meter.views import meter_view
+
+        refuse_trace_options(formulas=formulas)
+        meter_view(view or METER_VIEWS[0])
+    elif view:
+        view_named(view)
 
 
 def show_report(
@@ -114,6 +137,20 @@ def show_report(
         terminal.show(
             form, lambda: report_blocks(results), lambda: chosen.build(results).table, lambda: results.summary, output
         )
+
+
+def _show_meter_report(report: "MeterReport", form: str, view: str | None, output: Path | None, top: int) -> None:
+    from torchflops.analysis.render.meter.layout import meter_blocks, view_blocks
+    from torchflops.analysis.reports.meter.views import meter_view
+
+    results, chosen = report.results, meter_view(view or METER_VIEWS[0])
+    terminal.show(
+        form,
+        lambda: view_blocks(results, chosen, top) if view else meter_blocks(results.summary),
+        lambda: chosen.build(results).table,
+        None if view else lambda: results.summary,
+        output,
+    )
 
 
 def convert(
@@ -168,7 +205,7 @@ def compare(
     if max_slowdown != max_slowdown:
         raise TorchflopsError("--max-slowdown must be a number")
     _load_formulas(formulas)
-    reports = [_report([trace], step, label) for trace in (before, after)]
+    reports = [_compared(trace, step, label) for trace in (before, after)]
     output = output and checked_output(
         output, overwrite=True, inputs=[name for report in reports for name in report.inputs]
     )
@@ -196,6 +233,14 @@ def compare(
         raise typer.Exit(1)
 
 
+def _compared(trace: str, steps: list[str] | None, labels: list[str] | None) -> "Report":
+    from torchflops.api import Report
+
+    if not isinstance(report := _report([trace], steps, labels), Report):
+        raise TorchflopsError(f"compare lines up operators, and {trace} is from a meter, which sees only steps")
+    return report
+
+
 def _report(
     traces: list[str],
     steps: list[str] | None,
@@ -204,7 +249,7 @@ def _report(
     mfu_peak: str | None = None,
     scheduler: str | None = None,
     capture: list[str] | None = None,
-) -> "Report":
+) -> "Report | MeterReport":
     from torchflops.api import analyze
 
     with terminal.progress_bar("reading", _is_long) as progress:
@@ -235,12 +280,12 @@ def _is_long(total: int) -> bool:
 def _steps(texts: list[str] | None) -> list[int]:
     steps: list[int] = []
     for text in ",".join(texts).split(",") if texts else ():
-        if (
-            not (found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text))
-            or not 0 <= int(found[2] or found[1]) - int(found[1]) < 10**6
-        ):
+        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text)
+        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
             raise TorchflopsError(f"--step takes numbers and ranges such as 3,5-8, not {text!r}")
-        steps += range(int(found[1]), int(found[2] or found[1]) + 1)
+        if len(span) > 10**6:
+            raise TorchflopsError(f"--step takes ranges of up to a million steps, not {text!r}")
+        steps += span
     return steps
 
 

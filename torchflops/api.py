@@ -1,4 +1,4 @@
-"""`analyze`, and the report that it returns."""
+"""`analyze`, and the reports that it returns."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath, checked_output, write_text
 from torchflops.readers.captures import read_captures
 from torchflops.readers.listing import named, trace_files
+from torchflops.readers.meter.listing import meter_files
 from torchflops.readers.opened import Progress
 from torchflops.readers.opening import read_trace
 from torchflops.trace import Trace
@@ -32,8 +33,12 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from torchflops.analysis.reports.meter.records import MeterSummary
+    from torchflops.analysis.reports.meter.results import MeterResults
+
 Steps = int | Iterable[int] | None
 Labels = str | Iterable[str] | None
+_PATHS = (str, os.PathLike, list, tuple)
 
 
 def analyze(
@@ -46,19 +51,51 @@ def analyze(
     capture: StrPath | Sequence[StrPath] | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
-) -> Report:
+) -> Report | MeterReport:
     """Joins FLOP counts with kernel durations.
 
     `source` is a trace (Parquet, Kineto's JSON or Nsight Compute's CSV), a folder, glob, URL or list of them,
     or a finished `torch.profiler.profile`. `hardware` names a device or a device file, and `mfu_peak` a precision
     or a number of TFLOP/s. `capture` names traces in which the CUDA graphs that it replays were captured.
     `scheduler` is the address of a Dask cluster to analyse a job's files on.
+
+    The CSV that a meter wrote, or those of a job's ranks, give a `MeterReport`.
     """
+    metered = meter_files(source) if isinstance(source, _PATHS) else None
+    if not metered:
+        return analyze_traces(source, hardware, step, label, mfu_peak, capture, scheduler, progress)
+    refuse_trace_options(label=label, capture=capture, scheduler=scheduler)
+
+    from torchflops.analysis.metrics.meter.peak import chosen_peak
+    from torchflops.analysis.metrics.meter.runs import read_job
+    from torchflops.analysis.reports.meter.results import MeterResults
+
+    peak = chosen_peak(None if hardware is None else choose_hardware(hardware), ReferencePeak.of(mfu_peak))
+    return MeterReport(MeterResults(read_job(metered, progress), peak, Selection.of(step, None).steps), metered)
+
+
+def refuse_trace_options(**options: object) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise TorchflopsError(
+            f"--{given[0]} needs a trace, which `torchflops record` makes; a meter's file has only steps"
+        )
+
+
+def analyze_traces(
+    source: Any,
+    hardware: StrPath | None = None,
+    step: Steps = None,
+    label: Labels = None,
+    mfu_peak: str | float | None = None,
+    capture: StrPath | Sequence[StrPath] | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
     captures = trace_files(capture or [])
     peaks = None if hardware is None else choose_hardware(hardware)
     assumptions = Assumptions(registered_formulas(), peaks, read_captures(captures))
     reference, selection = ReferencePeak.of(mfu_peak), Selection.of(step, label)
-    if not isinstance(source, str | os.PathLike | list | tuple):
+    if not isinstance(source, _PATHS):
         profile = OneTrace(_trace_of(source), "profile", assumptions)
         return Report(Results.of(profile, selection, reference), ["profile", *captures])
     files = trace_files(source)
@@ -119,21 +156,15 @@ class Report:
 
     def plot(self, kind: str = "roofline", path: StrPath | None = None) -> Figure:
         """A matplotlib figure: `roofline`, `sizes`, `units`, `threads` or `time`. Also saved if `path` is given."""
-        from torchflops.analysis.render.plots import draw, save
+        from torchflops.analysis.render.plots import draw
 
-        figure = draw(self.results, kind)
-        if path is not None:
-            save(figure, checked_output(path, overwrite=True, inputs=self.inputs))
-        return figure
+        return _saved_figure(draw(self.results, kind), path, self.inputs)
 
     def to_html(self, path: StrPath | None = None) -> str:
         """One self-contained page; also saved if `path` is given."""
         from torchflops.analysis.render.page import render_page
 
-        page = render_page(self.results)
-        if path is not None:
-            write_text(checked_output(path, overwrite=True, inputs=self.inputs), [page])
-        return page
+        return _saved_page(render_page(self.results), path, self.inputs)
 
     def __repr__(self) -> str:
 
@@ -142,4 +173,71 @@ class Report:
     def _repr_html_(self) -> str:
         from torchflops.analysis.render.page import render_fragment
 
-        return render_fragment(self.results)
+        return render_fragment(report_blocks(self.results))
+
+
+class MeterReport:
+    """MFU over a metered run, with its slow stretches and slow ranks."""
+
+    def __init__(self, results: MeterResults, inputs: Sequence[str]) -> None:
+        self.results, self.inputs = results, inputs
+
+    def by(self, view: str, *, step: Steps = None, label: Labels = None) -> pd.DataFrame:
+        """A view as a DataFrame: `stage`, `stretch`, `rank` or `step`."""
+        from torchflops.analysis.reports.meter.views import meter_view
+
+        return to_frame(meter_view(view).build(self.narrowed(step=step, label=label).results))
+
+    def narrowed(self, *, step: Steps = None, label: Labels = None) -> MeterReport:
+        """The report on some steps."""
+        refuse_trace_options(label=label)
+        return MeterReport(self.results.narrowed(Selection.of(step, None).steps), self.inputs)
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know before trusting the numbers: missing ranks, lines that were cut short."""
+        return self.results.job.notes
+
+    @property
+    def summary(self) -> MeterSummary:
+        """The default report as plain data, as `--format json` prints it."""
+        return self.results.summary
+
+    def plot(self, kind: str = "mfu", path: StrPath | None = None) -> Figure:
+        """MFU over time as a matplotlib figure, or FLOP/s where no peak is known. Also saved if `path` is given."""
+        from torchflops.analysis.render.meter.plot import draw
+
+        if kind != "mfu":
+            raise TorchflopsError(f"a meter's file has no plot {kind!r}; its only one is mfu")
+        return _saved_figure(draw(self.results), path, self.inputs)
+
+    def to_html(self, path: StrPath | None = None) -> str:
+        """One self-contained page; also saved if `path` is given."""
+        from torchflops.analysis.render.meter.page import meter_page
+
+        return _saved_page(meter_page(self.results), path, self.inputs)
+
+    def __repr__(self) -> str:
+        from torchflops.analysis.render.meter.layout import meter_blocks
+
+        return as_text(meter_blocks(self.summary))
+
+    def _repr_html_(self) -> str:
+        from torchflops.analysis.render.meter.layout import meter_blocks
+        from torchflops.analysis.render.page import render_fragment
+
+        return render_fragment(meter_blocks(self.summary))
+
+
+def _saved_figure(figure: Figure, path: StrPath | None, inputs: Sequence[str]) -> Figure:
+    from torchflops.analysis.render.plots import save
+
+    if path is not None:
+        save(figure, checked_output(path, overwrite=True, inputs=inputs))
+    return figure
+
+
+def _saved_page(page: str, path: StrPath | None, inputs: Sequence[str]) -> str:
+    if path is not None:
+        write_text(checked_output(path, overwrite=True, inputs=inputs), [page])
+    return page

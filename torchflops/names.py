@@ -14,6 +14,7 @@ PRECISIONS: tuple[KnownPrecision, ...] = get_args(KnownPrecision)
 UNITS: tuple[KnownUnit, ...] = get_args(KnownUnit)
 UNIT_TITLES = {"tensor_core": "tensor core", "cuda_core": "CUDA core", "cpu": "CPU", "unknown": "unknown"}
 PLOTS = ("roofline", "sizes", "units", "threads", "time")
+METER_VIEWS = ("stage", "stretch", "rank", "step")
 
 _ALIASES = {
     "float64": "fp64",

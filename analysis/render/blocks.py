@@ -7,7 +7,7 @@ from typing import Literal
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
 from torchflops.analysis.reports.views import precision
-from torchflops.analysis.reports.views.sheet import Row
+from torchflops.analysis.reports.views.sheet import Row, Sheet
 
 _BOUNDS: dict[str | None, str] = {
     "unknown": ">= ",
@@ -52,6 +52,14 @@ def grid(rows: list[Row], columns: Sequence[Field]) -> Grid:
         columns = [*(each.headed("of counted FLOPs") if each == f.FLOPS_PCT else each for each in columns), f.UNCOUNTED]
     filled = [each for each in columns[1:] if any(row.get(each.name) is not None for row in rows)]
     return Grid(rows, [columns[0], *filled])
+
+
+def first_rows(sheet: Sheet, columns: Sequence[Field], most: int) -> list[Block]:
+    """All, if `most` is 0."""
+    blocks: list[Block] = [grid(sheet[: most or None].rows(), columns)] if len(sheet) else []
+    if 0 < most < len(sheet):
+        blocks.append(Line(f"{len(sheet) - most:,} more rows with --top 0 or --format csv"))
+    return blocks
 
 
 def precision_grid(rows: list[Row], on_cpu: bool, by_device: bool = False, measured: bool = False) -> Grid:

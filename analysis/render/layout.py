@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchflops.analysis.metrics.gap import AT_PEAK
 from torchflops.analysis.metrics.utilisation import TypicalStep
 from torchflops.analysis.render.bench_layout import bench_blocks
-from torchflops.analysis.render.blocks import Block, Line, grid, precision_grid
+from torchflops.analysis.render.blocks import Block, Line, first_rows, precision_grid
 from torchflops.analysis.reports.findings import RankedFinding
 from torchflops.analysis.reports.formatting import percent, scaled, significant, size, time
 from torchflops.analysis.reports.records import Coverage, DeviceRecord, JobRecord, Summary, Totals
@@ -37,11 +37,7 @@ def report_blocks(results: Results, with_findings: bool = True) -> list[Block]:
 
 def view_blocks(results: Results, view: View, most: int) -> list[Block]:
     table = view.build(results)
-    blocks: list[Block] = [grid(table[: most or None].rows(), view.shown)]
-    if not len(table):
-        blocks = [Line(f"This trace has nothing to show by {view.name}.")]
-    elif 0 < most < len(table):
-        blocks.append(Line(f"{len(table) - most:,} more rows with --top 0 or --format csv"))
+    blocks = first_rows(table, view.shown, most) or [Line(f"This trace has nothing to show by {view.name}.")]
     if view is STEP_VIEW:
         blocks += _step_lines(results.summary["stages"])
     return blocks

@@ -2,15 +2,17 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from torchflops.analysis.data import DATA
 from torchflops.analysis.render import layout
-from torchflops.analysis.render.blocks import grid
+from torchflops.analysis.render.blocks import Block, grid
 from torchflops.analysis.render.plots import NothingToPlotError, draw, render
 from torchflops.analysis.reports.formatting import percent, time
 from torchflops.analysis.reports.results import Results
@@ -31,33 +33,34 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def render_fragment(results: Results) -> str:
-    return _templates().get_template("blocks.html").render(fragment=layout.report_blocks(results))
+def render_fragment(blocks: list[Block]) -> str:
+    return _templates().get_template("blocks.html").render(fragment=blocks)
 
 
 def render_page(results: Results) -> str:
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(
-            notes=results.notes,
-            answer=layout.report_blocks(results, with_findings=False),
-            findings=results.summary["findings"],
-            plots=list(_plots(results)),
-            tables=list(_tables(results)),
-        )
+    return filled_page(
+        _plots(results),
+        notes=results.notes,
+        answer=layout.report_blocks(results, with_findings=False),
+        findings=results.summary["findings"],
+        tables=list(_tables(results)),
     )
 
 
-def _plots(results: Results) -> Iterator[tuple[str, str]]:
-    """As images, so that no text in them is part of the page."""
+def filled_page(figures: Iterable[Figure], **parts: Any) -> str:
+    return _templates().get_template("page.html").render(plots=list(map(_image, figures)), **parts)
+
+
+def _image(figure: Figure) -> tuple[str, str]:
+    """With its description. As an image, so that no text in it is part of the page."""
+    render(figure, svg := io.BytesIO(), "svg")
+    return figure.axes[0].get_title("left"), base64.b64encode(svg.getvalue()).decode()
+
+
+def _plots(results: Results) -> Iterator[Figure]:
     for kind in PLOTS:
-        try:
-            figure = draw(results, kind)
-        except NothingToPlotError:
-            continue
-        render(figure, svg := io.BytesIO(), "svg")
-        yield figure.axes[0].get_title("left"), base64.b64encode(svg.getvalue()).decode()
+        with suppress(NothingToPlotError):
+            yield draw(results, kind)
 
 
 def _tables(results: Results) -> Iterator[dict[str, Any]]:

@@ -24,9 +24,9 @@ from torchflops.names import PLOTS, PRECISIONS, UNIT_TITLES
 
 _COLOURS = ("#000000", "#D55E00", "#E69F00", "#56B4E9", "#0072B2", "#009E73", "#8C6D00", "#CC79A7")
 _STYLES = dict(zip(PRECISIONS, zip(_COLOURS, "Ds^voP*X", strict=True), strict=True))
-_GREY = "#8A8A8A"
+GREY = "#8A8A8A"
 _MOST_POINTS = 150
-_SETTINGS: Any = {
+SETTINGS: Any = {
     "text.parse_math": False,  # a name with dollar signs is text
     "text.usetex": False,
     "svg.fonttype": "none",
@@ -46,7 +46,7 @@ class NothingToPlotError(TorchflopsError):
 def draw(results: Results, kind: str) -> Figure:
     if kind not in PLOTS:
         raise TorchflopsError(f"unknown plot {kind!r}; choose from {', '.join(PLOTS)}")
-    with matplotlib.rc_context(_SETTINGS):
+    with matplotlib.rc_context(SETTINGS):
         figure = Figure(figsize=(8, 4.2), dpi=130)
         axes = figure.add_axes(
             (0.11, 0.12, 0.62, 0.79) if kind in ("roofline", "sizes", "threads") else (0.27, 0.12, 0.69, 0.79)
@@ -60,7 +60,7 @@ def draw(results: Results, kind: str) -> Figure:
 
 
 def render(figure: Figure, file: IO[Any] | Path, extension: str) -> None:
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+    with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script shows as boxes in a PNG
         figure.savefig(file, format=extension, metadata={"Date": None} if extension == "svg" else None)
 
@@ -85,7 +85,7 @@ def _series(table: Ledger) -> dict[tuple[Any, ...], Ledger]:
 
 def _points(axes: Axes, key: tuple[Any, ...], x: Any, y: Any, joined: bool = False) -> str:
     unit, precision, peak = key
-    colour, marker = _STYLES.get(precision, (_GREY, "."))
+    colour, marker = _STYLES.get(precision, (GREY, "."))
     label = _name(unit, precision) + (f" (peak {significant(peak)})" if peak else "")
     fill = colour if unit == "tensor_core" else "white"
     axes.plot(
@@ -218,7 +218,7 @@ def _units(results: Results, axes: Axes) -> str:
     if not any(row["tflops"] for row in rows):
         raise NothingToPlotError("this trace has no counted arithmetic to compare units by")
     peaks = [row["peak_tflops"] or 0 for row in rows]
-    axes.barh(range(len(rows)), peaks, 0.68, fill=False, edgecolor=_GREY, linewidth=0.8, linestyle="--")
+    axes.barh(range(len(rows)), peaks, 0.68, fill=False, edgecolor=GREY, linewidth=0.8, linestyle="--")
     _bars(
         axes,
         [_name(row["unit"], row["precision"]) for row in rows],
@@ -247,7 +247,7 @@ def _time(results: Results, axes: Axes) -> str:
         raise NothingToPlotError("nothing ran in this trace")
     parts.sort(key=lambda part: (part[0] != AT_PEAK, -part[1]))
     shares = [share for *_, share in parts]
-    colours = [{AT_PEAK: "#009E73", "idle": _GREY}.get(name, "#0072B2") for name, *_ in parts]
+    colours = [{AT_PEAK: "#009E73", "idle": GREY}.get(name, "#0072B2") for name, *_ in parts]
     _bars(
         axes,
         [name for name, *_ in parts],

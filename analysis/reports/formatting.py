@@ -25,6 +25,21 @@ def time(microseconds: float) -> str:
     return f"{significant(round(microseconds, 3) / scale)} {unit}"
 
 
+def long_time(microseconds: float) -> str:
+    """As `time`, with minutes and hours."""
+    unit, scale = time_unit(microseconds)
+    return time(microseconds) if unit == "s" else f"{significant(microseconds / scale)} {unit}"
+
+
+def time_unit(microseconds: float) -> tuple[str, float]:
+    """With its length in microseconds."""
+    return ("h", 3.6e9) if microseconds >= 7.2e9 else ("min", 6e7) if microseconds >= 1.2e8 else ("s", 1e6)
+
+
+def flop_rate(tflops: float) -> str:
+    return scaled(tflops * 1e12) + "FLOP/s"
+
+
 def percent(value: float) -> str:
     return "<0.1%" if 0 < value < 0.05 else f"{value:.1f}%"
 

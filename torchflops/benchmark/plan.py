@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from torchflops.analysis.metrics.ledger import summed
-from torchflops.api import analyze
+from torchflops.api import analyze_traces
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
 from torchflops.names import check_precision
@@ -67,7 +67,7 @@ def parse_shape(shape: Any) -> Shape:
 
 def heaviest_shapes(trace: StrPath) -> list[Shape]:
 
-    ledger = analyze(trace).results.ledger
+    ledger = analyze_traces(trace).results.ledger
     gemms = summed(ledger[ledger.gemm.test(bool) & (ledger.math_ns > 0)], "gemm", "layout")
     if not len(gemms):
         raise TorchflopsError(f"{trace} holds no GEMM with a recorded shape")

@@ -12,17 +12,17 @@ _UNPROFILED = Field(
     "unprofiled_step_us", f.TIME, "unprofiled", "Its time without the profiler, from the steps timed around the window"
 )
 _IDLE = Field("idle_us", f.TIME, "idle", "Time in which the device did nothing")
-_MFU = Field("mfu_pct", f.PERCENT, "MFU", "Model FLOPs over the step's time, against the reference peak")
+MFU = Field("mfu_pct", f.PERCENT, "MFU", "Model FLOPs over the step's time, against the reference peak")
 _HFU = Field("hfu_pct", f.PERCENT, "HFU", "All FLOPs over the step's time, against the reference peak")
-_STAGE = Field("stage", f.TEXT, "stage", "Train, eval, prefill, decode or mixed")
-_MODEL_FLOPS = Field("model_flops", f.WORK, "model FLOP", "The forward and backward passes, done once")
-_TOKEN_RATE = Field(
+STAGE = Field("stage", f.TEXT, "stage", "Train, eval, prefill, decode or mixed")
+MODEL_FLOPS = Field("model_flops", f.WORK, "model FLOP", "The forward and backward passes, done once")
+TOKEN_RATE = Field(
     "tokens_per_second", f.Quantity(float, "1/s", "{:,.0f}".format), "tokens/s", "Tokens over the step's time"
 )
 _BANDWIDTH = Field(
     "bandwidth_pct", f.PERCENT, "bandwidth", "Known bytes over the step's time, against the memory's peak"
 )
-_FIRST = [f.STEP, f.LAUNCHES, f.FLOPS, f.DURATION, _STEP_TIME, _MFU, _HFU]
+_FIRST = [f.STEP, f.LAUNCHES, f.FLOPS, f.DURATION, _STEP_TIME, MFU, _HFU]
 _OTHERS = [
     *(f.FLOPS_BASIS, f.RECOMPUTED_FLOPS, f.FORWARD_TIME, f.BACKWARD_TIME, f.OPTIMIZER_TIME, f.UNCOUNTED, f.BUSY),
     *(_IDLE, _UNPROFILED, f.TFLOPS),
@@ -30,12 +30,12 @@ _OTHERS = [
     Field("devices", f.TALLY, "devices", "GPUs that worked on the step"),
     Field("mfu_peak_tflops", f.RATE, "reference peak", "What MFU and HFU are taken against, over all devices"),
     Field("mfu_withheld", f.TEXT, "MFU withheld", "Why the step has no MFU"),
-    *(_STAGE, _MODEL_FLOPS),
+    *(STAGE, MODEL_FLOPS),
     Field(
         "mfu_bound", f.TEXT, "MFU bound", "`at least` on profiled time, `at most` on bounded FLOPs, `roughly` on both"
     ),
     Field("tokens", f.INTEGER, "tokens", "As a serving engine's label gives them"),
-    _TOKEN_RATE,
+    TOKEN_RATE,
     _BANDWIDTH,
 ]
 
@@ -61,7 +61,7 @@ STEP_VIEW = View(
     _build,
     [
         f.STEP,
-        _STAGE,
+        STAGE,
         f.FLOPS,
         _STEP_TIME,
         _UNPROFILED,
@@ -69,9 +69,9 @@ STEP_VIEW = View(
         f.BACKWARD_TIME,
         f.OPTIMIZER_TIME,
         _IDLE,
-        _MFU,
+        MFU,
         _HFU,
-        _TOKEN_RATE,
+        TOKEN_RATE,
     ],
     "Steps",
 )

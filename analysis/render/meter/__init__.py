@@ -1,0 +1,1 @@
+"""A metered run as text, a plot and a page."""

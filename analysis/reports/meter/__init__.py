@@ -1,0 +1,1 @@
+"""What is said of a metered run, as data."""
