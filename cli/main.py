@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from torchflops.cli import bench, capture, reports, tools, watch
+from torchflops.cli import bench, capture, meter, reports, tools, watch
 from torchflops.errors import TorchflopsError, say
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 _PROGRAM_FOLLOWS = {"allow_interspersed_args": False}
 app.command()(bench.bench)
 app.command(context_settings=_PROGRAM_FOLLOWS)(capture.record)
+app.command(context_settings=_PROGRAM_FOLLOWS)(meter.meter)
 app.command(cls=reports.AnalyzeCommand)(reports.analyze)
 app.command()(reports.convert)
 app.command()(reports.compare)

@@ -11,8 +11,13 @@ if TYPE_CHECKING:
     from torchflops.capture.recording import Recording, record
     from torchflops.capture.regions import region
     from torchflops.errors import TorchflopsError, TorchflopsWarning, WrongResultError
+    from torchflops.metering.lightning import LightningMeter as LightningMeter
+    from torchflops.metering.meter import Meter
+    from torchflops.metering.trainer import TrainerMeter as TrainerMeter
 
+# Without the two callbacks, which need libraries that are optional.
 __all__ = [
+    "Meter",
     "Recording",
     "Report",
     "TorchflopsError",
@@ -35,6 +40,9 @@ _HOMES = {
     "capture.recording": ("Recording", "record"),
     "capture.regions": ("region",),
     "errors": ("TorchflopsError", "TorchflopsWarning", "WrongResultError"),
+    "metering.lightning": ("LightningMeter",),
+    "metering.meter": ("Meter",),
+    "metering.trainer": ("TrainerMeter",),
 }
 
 

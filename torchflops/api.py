@@ -11,8 +11,8 @@ from torchflops.analysis.devices.hardware import Hardware
 from torchflops.analysis.formulas.declared import registered_formulas
 from torchflops.analysis.metrics.analysis import Assumptions
 from torchflops.analysis.metrics.digest import Selection
+from torchflops.analysis.metrics.mfu import ReferencePeak
 from torchflops.analysis.metrics.sources import ManyFiles, OneTrace, Source
-from torchflops.analysis.metrics.utilisation import ReferencePeak
 from torchflops.analysis.render.export import to_frame
 from torchflops.analysis.render.layout import report_blocks
 from torchflops.analysis.render.text import as_text

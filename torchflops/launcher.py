@@ -94,26 +94,26 @@ def trace_path(output: StrPath | None, place: Place, *, stem: str, overwrite: bo
     return checked_output(rank_path(chosen_output(output, place, stem), place), overwrite=overwrite)
 
 
-def rank_path(output: str, place: Place) -> Path:
+def rank_path(output: str, place: Place, suffix: str = ".parquet") -> Path:
     """In a folder each rank writes rankN.parquet; beside a file name, NAME.rankN.parquet, unless that says rankN."""
     names_the_rank = re.search(rf"rank[-_.]?0*{place.rank}(?!\d)", Path(output).stem, re.I)
     if (place.world_size == 1 or names_the_rank) and not (output.endswith(os.sep) or os.path.isdir(output)):
         return Path(output)
-    return path_with_label(output, f"rank{place.rank}")
+    return path_with_label(output, f"rank{place.rank}", suffix)
 
 
-def path_with_label(output: str, label: str) -> Path:
+def path_with_label(output: str, label: str, suffix: str = ".parquet") -> Path:
     path = Path(output)
     if output.endswith(os.sep) or path.is_dir() or not (path.suffix or path.exists()):
         with explained(output):
             path.mkdir(parents=True, exist_ok=True)
-        return path / f"{label}.parquet"
-    return path.with_suffix(f".{label}.parquet")
+        return path / f"{label}{suffix}"
+    return path.with_suffix(f".{label}{suffix}")
 
 
-def traces_beside(output: str) -> list[Path]:
+def traces_beside(output: str, suffix: str = ".parquet") -> list[Path]:
     """The files that exist under the names that the processes of a job would give this output."""
     path = Path(output)
     start = os.path.join(path, "") if path.is_dir() else f"{path.with_suffix('')}."
-    names = (name for label in ("rank", "process") for name in glob.glob(f"{glob.escape(start)}{label}[0-9]*.parquet"))
+    names = (name for label in ("rank", "process") for name in glob.glob(f"{glob.escape(start)}{label}[0-9]*{suffix}"))
     return [path] * path.is_file() + sorted(map(Path, names))

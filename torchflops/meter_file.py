@@ -1,6 +1,6 @@
 """The CSV that a meter appends to, with a row for each step. docs/meter.md says what each column means.
 
-`own_us` is the time until the step's last backward pass began, before which a rank waits for no other's gradients.
+`own_us` is the time until the step's first backward pass began, before which a rank waits for no other's gradients.
 """
 
 COLUMNS = (

@@ -111,32 +111,53 @@ def work_of(
 ) -> Work:
     """The work of one event. An operator without a formula has 0 FLOPs and no category."""
     known = formulas.get(name)
-    try:
+
+    def work() -> Work:
         if category == "region":
             return _declared(**from_attributes(attributes))
         if dims is None and (not known or known.needs_shapes):
             return unknown(reasons.NO_SHAPES)._replace(category=known.category) if known else Work()
         arguments = parse_arguments(dims or "[]", types, values, strides)
-        read = from_attributes(data)
-        for position in map(int, filter(str.isdecimal, read)):
-            arguments[position] = arguments[position]._replace(data=tuple(map(operator.index, read[str(position)])))
-        work = known.work(Call(name, arguments, from_attributes(attributes), read, lengths)) if known else None
-        if work and work.flops < 0:
-            raise ValueError("negative work")
+        call = _with_data(Call(name, arguments, from_attributes(attributes), from_attributes(data), lengths))
         tensors = [tensor for tensor in tensors_in(arguments) if tensor.shape]
-        work = work or Work(bytes=memory_traffic(name, arguments))
-        return work._replace(
-            category=work.category or (known.category if known else None),
-            shape=work.shape or shape_text(*(tensor.shape for tensor in tensors[:4])) or None,
-            dtype=work.dtype or (tensors[0].dtype if tensors else None),
+        found = _applied(known, call) if known else Work(bytes=memory_traffic(name, call.arguments))
+        return found._replace(
+            shape=found.shape or shape_text(*(tensor.shape for tensor in tensors[:4])) or None,
+            dtype=found.dtype or (tensors[0].dtype if tensors else None),
         )
+
+    return _if_readable(work, known.category if known else "other" if category == "region" else None)
+
+
+def work_of_call(known: Formula, call: Call) -> Work:
+    """For a call whose arguments were seen, not read from a trace."""
+    return _if_readable(lambda: _applied(known, _with_data(call)), known.category)
+
+
+def _applied(known: Formula, call: Call) -> Work:
+    if (work := known.work(call)).flops < 0:
+        raise ValueError("negative work")
+    return work if work.category else work._replace(category=known.category)
+
+
+def _with_data(call: Call) -> Call:
+    if not call.data:
+        return call
+    arguments = list(call.arguments)
+    for position in map(int, filter(str.isdecimal, call.data)):
+        values = tuple(map(operator.index, call.data[str(position)]))
+        arguments[position] = arguments[position]._replace(data=values)
+    return call._replace(arguments=arguments)
+
+
+def _if_readable(work: Callable[[], Work], category: Category | None) -> Work:
+    try:
+        return work()
     except NotRecordedError:
         reason = reasons.NO_ARGUMENTS
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         reason = reasons.UNREADABLE
-    if known or category == "region":
-        return unknown(reason)._replace(category=known.category if known else "other")
-    return Work()
+    return unknown(reason)._replace(category=category) if category else Work()
 
 
 def _declared(

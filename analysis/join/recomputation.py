@@ -42,7 +42,7 @@ def _compiled_repeats(context: Context, table: Launches, places: Array, node: Ar
     repeated = [
         operator
         for backward, forward in zip(backwards.values(), context.forward_of(nodes).tolist(), strict=True)
-        for operator in _repeats(forwards.get(forward, {}), backward)
+        for operator in repeats_in(forwards.get(forward, {}), backward)
     ]
     return np.isin(table.operator, repeated)
 
@@ -56,7 +56,7 @@ def _products_by(table: Launches, rows: Array, owners: Array) -> dict[int, dict[
     return found
 
 
-def _repeats(forward: dict[int, _Product], backward: dict[int, _Product]) -> Iterator[int]:
+def repeats_in(forward: dict[int, _Product], backward: dict[int, _Product]) -> Iterator[int]:
     """A product that looks like one of the forward's is a repeat, unless a gradient could look the same.
 
     Then it is one only beyond the two gradients that each product of its sizes may have.

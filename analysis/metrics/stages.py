@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torchflops.analysis.formulas.work import Stage
+from torchflops.analysis.formulas.work import Stage, Work
 
 
 class Signs(NamedTuple):
@@ -14,6 +14,17 @@ class Signs(NamedTuple):
     fused_attention: bool
     declared: Stage | None
     """By a serving engine's label."""
+
+
+NO_SIGNS = Signs(False, 0, 0, 0, False, None)
+
+
+def is_batched(work: Work) -> bool:
+    return bool(work.gemm and work.gemm.batch > 1)
+
+
+def has_one_query(work: Work) -> bool:
+    return work.decodes or bool(work.gemm and is_batched(work) and work.gemm.m == 1)
 
 
 def stages(steps: list[Signs]) -> list[Stage | None]:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchflops.analysis.formulas.work import BASES, Basis, Stage, Work
+from torchflops.analysis.formulas.work import BASES, Basis, Stage
 from torchflops.analysis.join.engines import Batch
 from torchflops.analysis.join.steps import StepSpans
 from torchflops.analysis.join.tables import Launches, Phase
 from torchflops.analysis.metrics.pace import Recorded, unprofiled_times
-from torchflops.analysis.metrics.stages import Signs, stages
+from torchflops.analysis.metrics.stages import Signs, has_one_query, is_batched, stages
 from torchflops.columns import NONE, Array, Coded, Groups, take
 from torchflops.trace.events import Events
 from torchflops.trace.metadata import StepTiming
@@ -113,12 +113,6 @@ def measure_steps(launches: Launches, intervals: dict[int, Interval], lost_in: C
 
 
 def _signs(launches: Launches, steps: Groups, batches: Coded[Batch | None]) -> list[Signs]:
-    def is_batched(work: Work) -> bool:
-        return bool(work.gemm and work.gemm.batch > 1)
-
-    def has_one_query(work: Work) -> bool:
-        return work.decodes or bool(work.gemm and is_batched(work) and work.gemm.m == 1)
-
     flops = launches.flops.astype(float)
     fused = launches.category.isin("attention") & launches.has_flops
     columns = (

@@ -1,58 +1,22 @@
 """MFU and HFU of each step, over all ranks, against one reference peak."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from math import inf
 from statistics import median
 from typing import Any, Literal, TypedDict
 
-from torchflops.analysis.devices.hardware import Device
 from torchflops.analysis.formulas.work import BASES, Basis, Stage
 from torchflops.analysis.join.tables import Phase
 from torchflops.analysis.metrics.clocks import median_of
 from torchflops.analysis.metrics.digest import Process
+from torchflops.analysis.metrics.mfu import BOUND_ABOVE_PEAK, ReferencePeak, percent_of_peak, too_much_uncounted
 from torchflops.analysis.metrics.steps import Step
-from torchflops.errors import TorchflopsError
-from torchflops.names import PRECISIONS, check_precision
 
 CONVENTION = "causal attention counts unmasked pairs only"
-MAX_UNCOUNTED_SHARE = 0.01
 _SIZED_SHARE = 0.7  # of a step's time; with less, the bytes that are known say too little
 Bound = Literal["at least", "at most", "roughly"]
 """The profiler's time makes an MFU too low, and an upper bound on FLOPs too high."""
 _BOUNDS: dict[tuple[bool, bool], Bound] = {(True, False): "at least", (False, True): "at most", (True, True): "roughly"}
-
-
-@dataclass(frozen=True)
-class ReferencePeak:
-    """A precision whose dense peak is the reference, or a number of TFLOP/s for each device."""
-
-    precision: str | None = None
-    tflops: float | None = None
-
-    @staticmethod
-    def of(choice: str | float | None) -> "ReferencePeak":
-        if choice is None:
-            return ReferencePeak()
-        try:
-            if 0 < (tflops := float(choice)) < float("inf"):
-                return ReferencePeak(tflops=tflops)
-        except ValueError:
-            if str(choice).strip().lower() in PRECISIONS:
-                return ReferencePeak(check_precision(str(choice)))
-        raise TorchflopsError(
-            f"--mfu-peak takes a positive number of TFLOP/s or one of {', '.join(PRECISIONS)}, not {choice!r}"
-        )
-
-    def on(self, device: Device) -> float | None:
-        if self.tflops or not (hardware := device.hardware):
-            return self.tflops
-        if self.precision:
-            return hardware.best_peak(self.precision)
-        return hardware.peak("tensor_core", "bf16") or hardware.peak("tensor_core", "fp16")
-
-    def __str__(self) -> str:
-        return "given" if self.tflops else f"dense {self.precision or '16-bit tensor'}"
 
 
 class StepRow(TypedDict):
@@ -136,8 +100,8 @@ def _row(number: int, found: list[tuple[Process, Step]], reference: ReferencePea
     def total(name: str) -> Any:
         return sum(getattr(step, name) for step in steps)
 
-    peaks = [reference.on(device) for process, _ in found for device in process.devices]
-    peak = sum(each for each in peaks if each) if all(peaks) else None
+    used = [device for process, _ in found for device in process.devices]
+    peak = reference.of_all(used)
     step_ns, flops, basis = (
         max(step.step_ns for step in steps),
         total("flops"),
@@ -152,18 +116,16 @@ def _row(number: int, found: list[tuple[Process, Step]], reference: ReferencePea
     withheld = (
         untimed
         or incomplete
-        or (f"{uncounted:.0%} of the step's work has no FLOP count" if uncounted > MAX_UNCOUNTED_SHARE else None)
-        or ("its FLOPs are only known to lie below a bound that is above the peak" if too_loose else None)
-        or (None if peak else f"no {reference} peak is known; give --mfu-peak or --hardware")
+        or too_much_uncounted(uncounted)
+        or (BOUND_ABOVE_PEAK if too_loose else None)
+        or (None if peak else reference.if_unknown)
     )
-    at_peak = None if withheld or not (peak and step_ns) else peak * 1e3 * own_ns
-    devices = max(len(peaks), 1)
+    at_peak = None if withheld or not step_ns else peak
+    devices = max(len(used), 1)
     busy_ns = total("busy_ns") / devices
 
     tokens = steps[0].tokens if len({step.tokens for step in steps}) == 1 else None  # such ranks share their requests
-    bandwidths = [
-        (device.hardware and device.hardware.bandwidth_gbs) or 0 for each, _ in found for device in each.devices
-    ]
+    bandwidths = [(device.hardware and device.hardware.bandwidth_gbs) or 0 for device in used]
     has_traffic = own_ns and not untimed and total("bytes_ns") >= _SIZED_SHARE * total("duration_ns") > 0
 
     def phase_us(phase: Phase) -> float:
@@ -188,8 +150,8 @@ def _row(number: int, found: list[tuple[Process, Step]], reference: ReferencePea
         "unprofiled_step_us": unprofiled and unprofiled / 1000,
         "overhead_pct": unprofiled and 100 * (step_ns / unprofiled - 1),
         "tflops": flops / total("math_ns") / 1000 if total("math_ns") and not too_loose else None,
-        "mfu_pct": at_peak and 100 * total("model_flops") / at_peak,
-        "hfu_pct": at_peak and 100 * flops / at_peak,
+        "mfu_pct": at_peak and percent_of_peak(total("model_flops"), own_ns, at_peak),
+        "hfu_pct": at_peak and percent_of_peak(flops, own_ns, at_peak),
         "devices": devices,
         "mfu_peak_tflops": peak,
         "mfu_withheld": withheld,

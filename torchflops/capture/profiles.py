@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
-import torch
 from msgspec.structs import replace
 from torch.autograd import DeviceType
 
+from torchflops.capture.gpus import visible_gpus
 from torchflops.capture.machine import process_facts
 from torchflops.capture.saving.assembly import described
 from torchflops.capture.saving.details import details_of
@@ -26,7 +26,7 @@ from torchflops.launcher import this_place, trace_path
 from torchflops.readers.kineto.reader import read_kineto
 from torchflops.trace import Trace
 from torchflops.trace.events import Events
-from torchflops.trace.metadata import OWN_PROFILE, Gpu
+from torchflops.trace.metadata import OWN_PROFILE
 from torchflops.trace.parquet import write_parquet
 
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]")
@@ -65,7 +65,7 @@ def trace_of_profile(profile: Any) -> Trace:
         owner.kineto_results = results if isinstance(results, _Exported) else _Exported(results)
     except RuntimeError:
         trace = read_kineto(io.BytesIO(msgspec.json.encode(list(_as_chrome_events(results)))))
-        trace.metadata.gpus = _visible_gpus() if owner.use_device else []
+        trace.metadata.gpus = visible_gpus() if owner.use_device else []
     else:
         trace = read_kineto(owner.kineto_results.rewound())
     trace = _completed(trace, results, estimated=getattr(owner, "with_flops", False))
@@ -152,11 +152,3 @@ def _as_chrome_events(results: Any) -> Iterator[dict[str, Any]]:
 def _completed(trace: Trace, results: Any, estimated: bool) -> Trace:
     events = with_details(trace.events, details_of(results))
     return Trace(with_estimates(events) if estimated else events, replace(trace.metadata, observed=OWN_PROFILE))
-
-
-def _visible_gpus() -> list[Gpu]:
-    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
-    return [
-        Gpu(index, each.name, f"{each.major}.{each.minor}", each.multi_processor_count, each.total_memory)
-        for index, each in enumerate(properties)
-    ]

@@ -1,13 +1,16 @@
 """Declares work that no operator describes."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torchflops import markers
 from torchflops.capture.processes.startup import on_work
 from torchflops.errors import TorchflopsError
 from torchflops.names import check_precision, check_unit, declared_count
+
+followers: list[Callable[[str, int], AbstractContextManager[object]]] = []
+"""A meter's. Each gets a region's name and FLOPs."""
 
 
 @contextmanager
@@ -17,7 +20,7 @@ def region(
     """Gives everything inside the block this many FLOPs and bytes, in place of any operator's count.
 
     `unit` is needed only where the kernel's name and the precision leave it open: `tensor_core` or `cuda_core`.
-    Works under `record` and under torch.profiler, and does nothing otherwise.
+    Works under `record`, a meter and torch.profiler, and does nothing otherwise.
     """
     label = markers.encode(
         "region",
@@ -29,7 +32,9 @@ def region(
     )
     on_work()
     if torch := sys.modules.get("torch"):
-        with torch.profiler.record_function(label):
+        with torch.profiler.record_function(label), ExitStack() as spans:
+            for follower in followers:
+                spans.enter_context(follower(str(name), _amount("flops", flops)))
             yield
     else:
         yield

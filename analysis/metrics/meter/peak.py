@@ -1,7 +1,7 @@
 """The peak that a user chooses in place of the one in a meter's file."""
 
 from torchflops.analysis.devices.hardware import Device, Hardware
-from torchflops.analysis.metrics.utilisation import ReferencePeak
+from torchflops.analysis.metrics.mfu import ReferencePeak
 from torchflops.errors import TorchflopsError
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from torchflops.analysis.formulas.work import BASES
+from torchflops.analysis.metrics.mfu import BOUND_ABOVE_PEAK
 from torchflops.columns import NONE, Array, Coded, Floats, Groups, Integers, Mask, Rows, Table
 from torchflops.readers.meter.rows import MeterRows
 
-BOUND_ABOVE_PEAK = "its FLOPs are only known to lie below a bound that is above the peak"
 _NO_PEAK = "no peak is known; give --mfu-peak or --hardware"
 _TRUST: dict[str | None, int] = {basis: place for place, basis in enumerate(BASES)}
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchflops.capture.data.readings import Readings, Values
+from torchflops.capture.data.readings import Reading, Readings, Values
 from torchflops.capture.steps.census import live_objects
 
 _ROWS_ASKED, _FEWEST_ROWS = 2**14, 2**8
@@ -29,22 +29,24 @@ class BlockMasks:
         """By the address of their counts of partial blocks."""
         self._built_inside: set[str] = set()
         """Kernels whose masks compiled code builds, so that no BlockMask exists."""
-        self._read: dict[tuple[object, ...], tuple[int, int | None]] = {}
+        self._read: dict[tuple[object, ...], tuple[int, Reading | None]] = {}
         self._read_in_step = -1
 
-    def on_kernel(self, name: str, arguments: dict[str, Any], constants: dict[str, str]) -> None:
+    def on_kernel(self, name: str, arguments: dict[str, Any], constants: dict[str, str]) -> Reading | None:
         """All layers and the backward pass share a mask, so it is read once a step."""
         names = ("KV_NUM_BLKS", "KV_IDX", *["FULL_KV_NUM_BLKS"] * (constants["HAS_FULL_BLOCKS"] == "True"))
         tensors = [arguments[constants[each]] for each in names]
         if self._read_in_step != (step := self._step()):
             self._read, self._read_in_step = {}, step
-        key = StorageWeakRef(tensors[0].untyped_storage()), tensors[0].data_ptr()
+        key: tuple[object, ...] = StorageWeakRef(tensors[0].untyped_storage()), tensors[0].data_ptr()
+        key += tuple(each._version for each in tensors if not each.is_inference())
         mask = None if "DO" in constants and key in self._read else self._mask_of(name, tensors[0])
         asked, reading = self._read.get(key, (0, None))
         is_the_same = asked == id(mask.mask_mod) if mask else "DO" in constants
         reading = self._readings.read(tensors, partial(self._measure, name), same_as=reading if is_the_same else None)
         if mask:
             self._read[key] = id(mask.mask_mod), reading
+        return reading
 
     def _mask_of(self, kernel: str, counts: Tensor) -> Any:
         def known() -> Any:

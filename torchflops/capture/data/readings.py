@@ -1,7 +1,7 @@
-"""Brings a few integers from the program's tensors to the trace, without making the GPU wait or keeping a tensor."""
+"""Brings a few integers from the program's tensors to the host, without making the GPU wait or keeping a tensor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from math import prod
 from typing import Any, NamedTuple
@@ -53,30 +53,42 @@ class Deferred(NamedTuple):
         return self.measure(*(each.tensor() for each in self.places))
 
 
-class Readings:
-    """Each is marked in the trace by a `data` event that is named by its site: one call of one operator."""
+class Reading(NamedTuple):
+    site: int
+    """One call of one operator."""
+    values: Values | None
+    """On the host, or on their way there. None in a graph's capture, whose replays give them."""
 
-    def __init__(self) -> None:
-        self._numbers, self._taken = count(), dict[str, Values]()
+    def integers(self) -> dict[str, list[int]] | None:
+        """None until the GPU has copied them."""
+        found = {name: _integers(each) for name, each in (self.values or {}).items()}
+        return None if any(_NOT_YET_COPIED in each for each in found.values()) else found
+
+
+class Readings:
+    """Each is marked in a trace by a `data` event that is named by its site."""
+
+    def __init__(self, for_trace: bool = True) -> None:
+        """Otherwise none is kept, and their events have no name."""
+        self._for_trace, self._numbers, self._taken = for_trace, count(), dict[str, Reading]()
         self._page: Tensor | None = None
         self._used = 0
         self._capturing: list[Deferred] = []
         self._outlived_a_capture: set[StorageWeakRef] = set()
 
-    def read(self, tensors: Sequence[Tensor], measure: Measure, same_as: int | None = None) -> int | None:
-        """Returns the reading's number, which a later call can give as `same_as` to spare itself the work."""
+    def read(self, tensors: Sequence[Tensor], measure: Measure, same_as: Reading | None = None) -> Reading | None:
+        """An earlier reading of the same values spares the work."""
         if not all(type(each) in (Tensor, Parameter) and (each.is_cpu or each.is_cuda) for each in tensors):
             return None
         site = next(self._numbers)
         if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            with mark("data", str(site)), _unobserved():
+            with self._mark(site), _unobserved():
                 self._capturing.append(Deferred(site, list(map(_Place.of, tensors)), measure))
-            return None
-        if str(same_as) in self._taken:
-            with mark("data", str(site), reading=same_as):
+            return Reading(site, None)
+        if same_as and same_as.values and (str(same_as.site) in self._taken or not self._for_trace):
+            with self._mark(site, reading=same_as.site):
                 return same_as
-        self._take(site, site, lambda: measure(*tensors))
-        return site
+        return self._take(site, site, lambda: measure(*tensors))
 
     def end_capture(self) -> tuple[list[Deferred], list[Deferred]]:
         """What to read before and after each replay. The graph may reuse the memory of any other tensor."""
@@ -87,23 +99,23 @@ class Readings:
         self._outlived_a_capture = {each for each in earlier | outliving if not each.expired()}
         return [each for each in before if each.site not in {each.site for each in after}], after
 
-    def read_deferred(self, sites: Sequence[Deferred]) -> None:
-        for each in sites:
-            self._take(each.site, next(self._numbers), each.measured)
+    def read_deferred(self, sites: Sequence[Deferred]) -> list[Reading]:
+        return [self._take(each.site, next(self._numbers), each.measured) for each in sites]
 
     def collected(self) -> dict[str, dict[str, list[int]]]:
         """Once the GPU has finished. If it is stuck, without what it has not copied."""
         taken, self._taken = self._taken, {}
-        values = {number: {name: _integers(each) for name, each in found.items()} for number, found in taken.items()}
-        return {
-            number: found
-            for number, found in values.items()
-            if all(_NOT_YET_COPIED not in each for each in found.values())
-        }
+        return {number: found for number, each in taken.items() if (found := each.integers())}
 
-    def _take(self, site: int, number: int, measure: Callable[[], Values]) -> None:
-        with mark("data", str(site), reading=number), _unobserved():
-            self._taken[str(number)] = {name: [*map(self._on_the_host, each)] for name, each in measure().items()}
+    def _mark(self, site: int, **attributes: int) -> AbstractContextManager[object]:
+        return mark("data", str(site), **attributes) if self._for_trace else mark("data")
+
+    def _take(self, site: int, number: int, measure: Callable[[], Values]) -> Reading:
+        with self._mark(site, reading=number), _unobserved():
+            reading = Reading(site, {name: [*map(self._on_the_host, each)] for name, each in measure().items()})
+        if self._for_trace:
+            self._taken[str(number)] = reading
+        return reading
 
     def _on_the_host(self, values: Tensor | int) -> Tensor | int:
         """Not a copy on the GPU: torch.compile's CUDA graphs fail on finding a stranger in their memory."""

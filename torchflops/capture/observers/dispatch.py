@@ -1,15 +1,27 @@
-"""Python kernels in torch's dispatcher, just above the back ends. Neither autograd nor torch.compile sees them."""
+"""Python kernels in torch's dispatcher, just above the back ends. Neither autograd nor torch.compile sees them.
 
+An operator has room for one, so those of a recording and of a meter call each other in turn.
+"""
+
+from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
 from torchflops.capture.observers.observer import Observer
 
+Kernel = Callable[..., Any]
+"""Takes the dispatch keys, and then the operator's arguments."""
+Wrapper = Callable[[Kernel], Kernel]
+"""Makes a kernel from the next one, which takes only the `later_keys`."""
+
 _KEY = "BackendSelect"
+_wrappers: dict[str, list[Wrapper]] = {}
+_libraries: dict[str, Any] = {}
 # Another thread may be inside one of our kernels when they are removed.
-_kept_alive: list[object] = []
+_kept_alive = deque[object](maxlen=4096)
 
 
 def operator_named(name: str) -> Any:
@@ -18,21 +30,46 @@ def operator_named(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+def handle_of(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return torch._C._dispatch_find_schema_or_throw(packet, overload)
+
+
+@cache
+def later_keys() -> Any:
+    return torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, _KEY))
+
+
+def can_take(name: str) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(name) and not (
+        (has_kernel(name, _KEY) and name not in _libraries) or has_kernel(name, "CompositeImplicitAutograd")
+    )
+
+
 class Interceptor:
     def __init__(self, observer: Observer) -> None:
-        self._observer, self._libraries = observer, dict[str, Any]()
+        self._taken: dict[str, Wrapper] = {}
+        observer.undo.callback(lambda: list(map(self.release, list(self._taken))))
 
-    @staticmethod
-    def can_take(name: str) -> bool:
-        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-        return torch._C._dispatch_has_kernel(name) and not (
-            has_kernel(name, _KEY) or has_kernel(name, "CompositeImplicitAutograd")
-        )
+    def take(self, name: str, wrapper: Wrapper) -> None:
+        self._taken[name] = wrapper
+        _register(name, [*_wrappers.get(name, ()), wrapper])
 
-    def take(self, name: str, kernel: Callable[..., Any], with_keys: bool = False) -> None:
-        if (namespace := name.partition("::")[0]) not in self._libraries:
-            # torch.library would remove the kernels at exit, before the program's early exit handlers have run.
-            self._libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
-            self._observer.undo.callback(self._libraries[namespace].reset)
-        self._libraries[namespace].impl(name, _KEY, kernel, with_keys)
+    def release(self, name: str) -> None:
+        wrapper = self._taken.pop(name)
+        _register(name, [each for each in _wrappers[name] if each is not wrapper])
+
+
+def _register(name: str, wrappers: list[Wrapper]) -> None:
+    if library := _libraries.pop(name, None):
+        library.reset()
+    _wrappers[name] = wrappers
+    if wrappers:
+        kernel = handle_of(name).redispatch_boxed
+        for wrap in wrappers:
+            kernel = wrap(kernel)
+        # torch.library would remove the kernels at exit, before the program's early exit handlers have run.
+        _libraries[name] = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
+        _libraries[name].impl(name, _KEY, kernel, True)
         _kept_alive.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY))

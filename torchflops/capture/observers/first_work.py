@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchflops.capture.dense import is_dense
-from torchflops.capture.observers.dispatch import Interceptor, operator_named
+from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, operator_named
 from torchflops.capture.observers.observer import Observer, never_compiled
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -28,14 +28,17 @@ def watch_first_work(observer: Observer, on_work: Callable[[], None], on_cuda: C
     """Either callback must detach this observer."""
 
     @never_compiled
-    def first_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def first_call(name: str, _keys: object, /, *args: Any, **kwargs: Any) -> Any:
         observer.guarded(on_work)()
         # The call that got here began before the profiler did, so it is made anew for the profiler to see.
         return operator_named(name)(*args, **kwargs)
 
+    def kernel_for(name: str, _: Kernel) -> Kernel:
+        return partial(first_call, name)
+
     interceptor = Interceptor(observer)
-    for name in filter(interceptor.can_take, filter(is_dense, torch._C._dispatch_get_all_op_names())):
-        interceptor.take(name, partial(first_call, name))
+    for name in filter(can_take, filter(is_dense, torch._C._dispatch_get_all_op_names())):
+        interceptor.take(name, partial(kernel_for, name))
     observer.undo.callback(_let_other_threads_arrive)
     torch.cuda._lazy_call(observer.guarded(on_cuda))
 

@@ -3,22 +3,17 @@
 Global forward hooks would be simpler, but compiled code guards on them, so adding one recompiles it.
 """
 
-import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd import profiler
 
-from torchflops.capture.observers.compiler import EagerOnly
-from torchflops.capture.observers.observer import Observer
+from torchflops.capture.observers.compiler import EagerOnly, own_code
+from torchflops.capture.observers.observer import Observer, Span
 from torchflops.capture.steps.finder import StepFinder
 from torchflops.capture.steps.module_names import ModuleNames
-
-_LOSS_OR_TRANSFORM = re.compile("loss|transform(?!er)|augment|metric", re.I)
-_Mark = AbstractContextManager[object]
 
 
 def _module_call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,17 +28,22 @@ def _module_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
+def follow_modules(observer: Observer, eager: EagerOnly, observe: Callable[..., Span | None]) -> None:
+    """`observe` gets each module with its args and kwargs, and may give a span for the call. It must not raise."""
+    if own_code(nn.Module.__call__).co_names != ("_compiled_call_impl", "_call_impl"):
+        raise NotImplementedError("Module.__call__ is not the function that this release knows")
+    eager.swap(observer, nn.Module.__call__, _module_call, observe)
+
+
 def watch_modules(
     observer: Observer, eager: EagerOnly, steps: StepFinder, on_work: Callable[[], None], has_begun: Callable[[], bool]
 ) -> None:
-    if nn.Module.__call__.__code__.co_names != ("_compiled_call_impl", "_call_impl"):
-        raise NotImplementedError("Module.__call__ is not the function that this release knows")
     new_mark, add_input = torch._C._profiler._RecordFunctionFast, steps.workload.add_input
     names, nesting = ModuleNames(steps.census), steps.nesting
     known, on_return = names.known, observer.guarded(steps.evaluations.on_return)
 
     class Outermost:
-        def __init__(self, mark: _Mark | None) -> None:
+        def __init__(self, mark: Span | None) -> None:
             self._mark = mark
 
         def __enter__(self) -> None:
@@ -57,7 +57,7 @@ def watch_modules(
                 self._mark.__exit__(*error)
             on_return()
 
-    def observe(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Mark | None:
+    def observe(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Span | None:
         try:
             entry = known.get(id(module))
             _, marker, has_weights = entry if entry and entry[0]() is module else names.learn(module)
@@ -65,9 +65,7 @@ def watch_modules(
                 if has_weights:
                     on_work()
                     steps.on_model(module, [*args, *kwargs.values()])
-                elif has_begun() and not _LOSS_OR_TRANSFORM.search(
-                    f"{type(module).__module__}.{type(module).__name__}"
-                ):
+                elif has_begun():
                     steps.on_weightless(module, [*args, *kwargs.values()])
             elif args:
                 add_input(args[0])
@@ -77,4 +75,4 @@ def watch_modules(
             observer.step_aside(error)
             return None
 
-    eager.swap(observer, nn.Module.__call__, _module_call, observe)
+    follow_modules(observer, eager, observe)

@@ -1,19 +1,19 @@
 """What all observers share: every change is undone, and no failure of ours reaches the program."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import wraps
 from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import torch
-from torch.autograd import profiler
 
 from torchflops.capture.imports import when_imported
 from torchflops.capture.interruptions import raise_if_the_programs
 
 P = ParamSpec("P")
 Function = TypeVar("Function", bound=Callable[..., Any])
+Span = AbstractContextManager[object]
 
 
 class Observer:
@@ -73,22 +73,24 @@ class Observer:
 
         self.patch(owner, name, never_compiled(observed))
 
-    def around(self, owner: Any, name: str, span_of: Callable[..., AbstractContextManager[object]]) -> None:
-        """While the profiler runs, each call of a function lies inside the span that its arguments give."""
-        original = getattr(owner, name)
+    def around(self, owner: Any, name: str, span_of: Callable[..., Span | None]) -> None:
+        """Each call of a function lies inside the span that its arguments give, if they give one."""
+        self.patch(owner, name, self.spanned(getattr(owner, name), span_of))
 
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            if not (profiler._is_profiler_enabled and self.active):
-                return original(*args, **kwargs)
-            span: AbstractContextManager[object] = nullcontext()
+    def spanned(self, function: Callable[..., Any], span_of: Callable[..., Span | None]) -> Callable[..., Any]:
+        @never_compiled
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            span = None
             try:
-                span = span_of(*args, **kwargs)
+                span = span_of(*args, **kwargs) if self.active else None
             except Exception as error:
                 self.step_aside(error)
+            if span is None:
+                return function(*args, **kwargs)
             with span:
-                return original(*args, **kwargs)
+                return function(*args, **kwargs)
 
-        self.patch(owner, name, never_compiled(marked))
+        return observed
 
     def when_imported(self, name: str, then: Callable[[Any], object]) -> None:
         self.undo.callback(when_imported(name, self.guarded(then)))

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from threading import get_ident
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ def _after_step(self: Any) -> None:
 
 def watch_optimizers(observer: Observer, eager: EagerOnly, on_step: Callable[[Any], None]) -> None:
     def observe(optimizer: Any) -> None:
-        if not _is_inside_itself(sys._getframe(3)):  # as when a subclass calls super().step()
+        if not _is_inside_another_step(sys._getframe(1)):  # as when a subclass calls super().step()
             training_threads.add(get_ident())
             on_step(optimizer)
 
@@ -29,8 +28,10 @@ def watch_optimizers(observer: Observer, eager: EagerOnly, on_step: Callable[[An
     training_threads = eager.swap(observer, hook, _after_step, observer.guarded(observe))
 
 
-def _is_inside_itself(frame: FrameType) -> bool:
-    above = frame.f_back
-    while above and above.f_code is not frame.f_code:
+def _is_inside_another_step(frame: Any) -> bool:
+    while frame.f_code.co_name != "_optimizer_step_code":
+        frame = frame.f_back
+    step, above = frame.f_back.f_code, frame.f_back.f_back
+    while above and above.f_code is not step:
         above = above.f_back
     return above is not None

@@ -15,7 +15,7 @@ from torchflops.capture.observers.compiler import EagerOnly
 from torchflops.capture.observers.cpp_kernels import watch_cpp_kernels
 from torchflops.capture.observers.exits import watch_exits
 from torchflops.capture.observers.first_work import watch_first_work
-from torchflops.capture.observers.graphs import watch_graphs
+from torchflops.capture.observers.graph_marks import watch_graphs
 from torchflops.capture.observers.importing import watch_imports
 from torchflops.capture.observers.modules import watch_modules
 from torchflops.capture.observers.observer import Observer

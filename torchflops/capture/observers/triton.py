@@ -16,7 +16,7 @@ _PARAMETERS = re.compile(r"^def \w+\((.*?)\):", re.M | re.S)
 _CONSTANT = re.compile(r"^    ([A-Z][A-Z_\d]*)(?: ?: tl\.constexpr)? = ([\w*+ '\"]+?) *(?:#.*)?$", re.M)
 
 
-class _Kernel(NamedTuple):
+class InductorKernel(NamedTuple):
     label: str
     name: str
     parameters: list[str]
@@ -29,13 +29,15 @@ def watch_triton(observer: Observer, on_flex_attention: Callable[[str, dict[str,
     def watch(heuristics: Any) -> None:
         autograd, run = torch._C._autograd, heuristics.CachingAutotuner.run
         enter, leave = autograd._record_function_with_args_enter, autograd._record_function_with_args_exit
-        known: WeakKeyDictionary[Any, _Kernel] = WeakKeyDictionary()
+        known: WeakKeyDictionary[Any, InductorKernel] = WeakKeyDictionary()
 
         def marked_run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             handle = None
             try:
                 if profiler._is_profiler_enabled and observer.active:
-                    label, name, parameters, constants = known.get(kernel) or known.setdefault(kernel, _of(kernel))
+                    label, name, parameters, constants = known.get(kernel) or known.setdefault(
+                        kernel, described(kernel)
+                    )
                     handle = enter(label, *map(_recordable, args))
                     if "KV_NUM_BLKS" in constants:
                         on_flex_attention(name, dict(zip(parameters, args, strict=False)), constants)
@@ -57,11 +59,11 @@ def _recordable(value: object) -> object:
     return value if isinstance(value, torch.Tensor | float) or (isinstance(value, int) and abs(value) < 2**63) else None
 
 
-def _of(kernel: Any) -> _Kernel:
+def described(kernel: Any) -> InductorKernel:
     """A template's sizes are constants in its source."""
     name, source = kernel.inductor_meta.get("kernel_name", "triton kernel"), getattr(kernel.fn, "src", "")
     if not (name.startswith("triton_tem") and (parameters := _PARAMETERS.search(source))):
-        return _Kernel(markers.encode("op", name), name, [], {})
+        return InductorKernel(markers.encode("op", name), name, [], {})
     names = [each.partition(":")[0].strip() for each in parameters[1].split(",") if "constexpr" not in each]
     constants = dict(reversed(_CONSTANT.findall(source)))
-    return _Kernel(markers.encode("op", name, parameters=names, constants=constants), name, names, constants)
+    return InductorKernel(markers.encode("op", name, parameters=names, constants=constants), name, names, constants)

@@ -3,17 +3,17 @@
 import re
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
+from torch.autograd import profiler
 
 from torchflops import markers
 from torchflops.capture.marks import mark
-from torchflops.capture.observers.observer import Observer
+from torchflops.capture.observers.observer import Observer, Span
 from torchflops.capture.steps.census import live_objects
 
 _LOCATION = re.compile(r" loc(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))")
@@ -25,6 +25,19 @@ _LAUNCH_ARGUMENTS = 9  # the grid, the stream, the function, two kinds of metada
 def watch_triton_kernels(observer: Observer, programs: dict[str, dict[str, Any]]) -> None:
     """`programs` gets what is known of each kernel, by its hash."""
 
+    def span_of(kernel: Any, args: tuple[Any, ...]) -> Span:
+        if kernel.hash not in programs:
+            programs[kernel.hash] = program_of(kernel)
+        launch = launch_of(kernel, args) | _declared(args[6])
+        return mark("op", markers.TRITON + kernel.name, program=kernel.hash, **launch)
+
+    follow_triton_kernels(observer, span_of, lambda: profiler._is_profiler_enabled)
+
+
+def follow_triton_kernels(
+    observer: Observer, on_launch: Callable[[Any, tuple[Any, ...]], Span | None], is_wanted: Callable[[], bool]
+) -> None:
+    """`on_launch` gets the compiled kernel and its launcher's arguments."""
     kernels: WeakKeyDictionary[Any, Callable[[], Any]] = WeakKeyDictionary()
 
     def kernel_of(launcher: Any) -> Any:
@@ -37,20 +50,10 @@ def watch_triton_kernels(observer: Observer, programs: dict[str, dict[str, Any]]
                 break
         return kernels.setdefault(launcher, lambda: None)()
 
-    def span_of(launcher: Any, /, *args: Any) -> AbstractContextManager[object]:
-        if not (kernel := kernel_of(launcher)) or kernel.name.startswith(markers.INDUCTORS_OWN):
-            return nullcontext()
-        if kernel.hash not in programs:
-            programs[kernel.hash] = _program(kernel)
-        kinds, values = kernel.src.signature, args[_LAUNCH_ARGUMENTS:]
-        given = zip(kinds, values, strict=True) if len(values) == len(kinds) else ()
-        scalars = {
-            name: value if isinstance(value, int) else None for name, value in given if kinds[name] != "constexpr"
-        }
-        grid = list(map(int, args[:3]))
-        return mark(
-            "op", markers.TRITON + kernel.name, program=kernel.hash, grid=grid, scalars=scalars, **_declared(args[6])
-        )
+    def span_of(launcher: Any, /, *args: Any) -> Span | None:
+        if not (is_wanted() and (kernel := kernel_of(launcher))) or kernel.name.startswith(markers.INDUCTORS_OWN):
+            return None
+        return on_launch(kernel, args)
 
     for maker, name in (("nvidia", "CudaLauncher"), ("amd", "HIPLauncher")):
         observer.when_imported(
@@ -59,7 +62,14 @@ def watch_triton_kernels(observer: Observer, programs: dict[str, dict[str, Any]]
         )
 
 
-def _program(kernel: Any) -> dict[str, Any]:
+def launch_of(kernel: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    kinds, values = kernel.src.signature, args[_LAUNCH_ARGUMENTS:]
+    given = zip(kinds, values, strict=True) if len(values) == len(kinds) else ()
+    scalars = {name: value if isinstance(value, int) else None for name, value in given if kinds[name] != "constexpr"}
+    return {"grid": list(map(int, args[:3])), "scalars": scalars}
+
+
+def program_of(kernel: Any) -> dict[str, Any]:
     """Of the IR, only the products and what steers them. Its locations name files of this machine."""
     lines = (_LOCATION.sub("", line).partition(" //")[0] for line in kernel.asm.get("ttir", "").splitlines())
     kept = [line.strip() for line in lines if "tensor<" not in line or _STEERS_OR_MULTIPLIES.search(line)]

@@ -45,7 +45,10 @@ def command_for(program: list[str], is_module: bool, injected: list[str]) -> lis
 def become(command: list[str], plan: Plan) -> NoReturn:
     if command[0] != sys.executable:
         start_writer(plan, "watch", command[0], 2)
-    environment = {name: value for name, value in os.environ.items() if name != TOP} | plan.environment()
+    execute(command, {name: value for name, value in os.environ.items() if name != TOP} | plan.environment())
+
+
+def execute(command: list[str], environment: dict[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:

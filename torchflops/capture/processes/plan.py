@@ -13,6 +13,12 @@ _PLAN, TOP = "TORCHFLOPS_PLAN", "TORCHFLOPS_TOP"
 _BOOT = str(Path(__file__).with_name("boot"))
 
 
+def path_with_boot() -> str:
+    """The PYTHONPATH under which each new Python process runs our sitecustomize."""
+    others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != _BOOT]
+    return os.pathsep.join([_BOOT, *others * any(others)])
+
+
 def _import_path() -> list[str]:
     """Without the script's folder, whose own psutil.py is not the one that we need."""
     asked_for = {os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each}
@@ -52,8 +58,7 @@ class Plan:
 
     def environment(self) -> dict[str, str]:
         """The variables under which each new Python process follows this plan."""
-        others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != _BOOT]
-        return {_PLAN: self.encode(), "PYTHONPATH": os.pathsep.join([_BOOT, *others * any(others)])}
+        return {_PLAN: self.encode(), "PYTHONPATH": path_with_boot()}
 
     @property
     def folder(self) -> Path:

@@ -25,10 +25,14 @@ def stderr() -> int:
     return (_first_stderr and _first_stderr[0].number) or 2
 
 
-def follow_the_plan() -> None:
+def keep_stderr() -> None:
     with suppress(OSError):
         _first_stderr.append(Descriptor(os.dup(2)))
-        os.register_at_fork(after_in_child=_first_stderr[0].close)  # or a daemon would hold its caller's pipe open
+        os.register_at_fork(after_in_child=_first_stderr[-1].close)  # or a daemon would hold its caller's pipe open
+
+
+def follow_the_plan() -> None:
+    keep_stderr()
     os.environ.setdefault(TOP, str(os.getpid()))
     started_s.append(time.time())
     atexit.register(_safely(_at_exit))  # the first to be registered, and so the last to run

@@ -6,14 +6,12 @@ from collections import defaultdict
 import numpy as np
 
 from torchflops.columns import Coded, Groups, indices, mask_of
+from torchflops.cublas_log import product_in
 from torchflops.markers import CUBLAS_MARK, CUBLAS_PRODUCT
 from torchflops.trace.events import Events, to_attributes
 from torchflops.trace.spans import Spans
 
 _CALL = re.compile(r"\]\[cublasLt\]\[(\d+)\]\[Trace\]\[(\w+)\]")
-_OPERAND = r"desc=\[type=(\w+) rows=(\d+) cols=(\d+)([^]]*)\]"
-_PRODUCT = re.compile(f" A{_OPERAND}.* B{_OPERAND}.* D{_OPERAND}")
-_BATCH = re.compile(r"batchCount=(\d+)")
 
 
 def with_cublas_products(events: Events, lines: list[str]) -> Events:
@@ -30,11 +28,11 @@ def with_cublas_products(events: Events, lines: list[str]) -> Events:
     in_aten = events.name.take(Spans(events, events.category.isin("op")).around(np.arange(len(events))), "")
     foreign = ~in_aten.test(lambda name: name.startswith("aten::"))
     products = {
-        row: product
+        row: to_attributes(product)
         for thread, rows in marked.items()
         if len(rows) == len(logged[thread])
         for row, line in zip(rows.tolist(), logged[thread], strict=True)
-        if foreign[row] and (product := _product(line))
+        if foreign[row] and (product := product_in(line))
     }
     found = events[np.array(list(products), np.int64)]
     operators = found.assign(
@@ -44,13 +42,3 @@ def with_cublas_products(events: Events, lines: list[str]) -> Events:
         attributes=Coded.of(products.values()),
     )
     return Events.concat([events[~mask_of(marks, len(events))], operators])
-
-
-def _product(line: str) -> str | None:
-    """cuBLAS is column-major, so its columns are torch's rows."""
-    if not (found := _PRODUCT.search(line)) or "Matmul]" not in line:
-        return None
-    elements, n, m = int(found[2]) * int(found[3]), int(found[10]), int(found[11])
-    batch = _BATCH.search(found[12])
-    sizes = {"batch": int(batch[1]) if batch else 1, "m": m, "n": n, "k": elements // max(n, 1)}
-    return to_attributes(sizes | {"type": found[1]})

@@ -66,7 +66,8 @@ def with_readings(events: Events, readings: dict[str, dict[str, list[int]]]) -> 
     durations[holders[in_operator]] -= starts[notes[in_operator]] - starts[holders[in_operator]]
     starts[holders[in_operator]] = starts[notes[in_operator]]
     attributes = events.attributes.replace(notes, values.map(to_attributes))
-    return events.assign(start_ns=starts, duration_ns=durations, attributes=attributes)[~ours]
+    a_meters = is_note & events.name.isin("")
+    return events.assign(start_ns=starts, duration_ns=durations, attributes=attributes)[~(ours | a_meters)]
 
 
 def with_programs(events: Events, programs: dict[str, dict[str, Any]]) -> Events:

@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 import torch
 
-from torchflops.capture.steps.series import EVALUATION, Stamp, StepSeries
+from torchflops.capture.steps.series import Stamp, StepSeries
 from torchflops.capture.steps.workload import Workload
 
 
 class Evaluations:
     """Each batch is a step of `series`. Its time and its work are taken out of the training step around it."""
 
-    def __init__(self, workload: Workload, stamp: Callable[[], Stamp | None], is_apart: Callable[[], bool]) -> None:
+    def __init__(
+        self, series: StepSeries, workload: Workload, stamp: Callable[[], Stamp | None], is_apart: Callable[[], bool]
+    ) -> None:
         """Only an optimizer's steps leave an evaluation out. Any other step keeps its work."""
-        self.series = StepSeries(EVALUATION)
+        self.series = series
         self.pauses: list[Stamp | None] = []
         """The start and the end of each pass in this training step."""
         self._workload, self._stamp, self._is_apart = workload, stamp, is_apart
@@ -26,6 +28,11 @@ class Evaluations:
         self._unusual: set[int] = set()
         self._routine: set[int] | None = None
         self._mode_with_gradients: dict[int, bool] = {}
+
+    @property
+    def is_evaluating(self) -> bool | None:
+        """Of the latest call. None: it is if an evaluating one comes before any with gradients."""
+        return None if self._doubtful else bool(self._in_batch)
 
     def on_call(self, callee: int, training: bool = True, is_trained: Callable[[], bool] = bool) -> None:
         """For each call that no module makes. `training` is a module's own flag."""

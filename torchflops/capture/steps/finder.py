@@ -1,5 +1,6 @@
 """Finds a program's steps: from `recording.step()`, or else the optimizer, or else the outermost call."""
 
+import re
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,11 +13,12 @@ from torch.optim import Optimizer
 
 from torchflops.capture.steps.census import Census
 from torchflops.capture.steps.evaluation import Evaluations
-from torchflops.capture.steps.series import Stamp, StepSeries, Timing
+from torchflops.capture.steps.series import EVALUATION, Stamp, StepSeries, Timing
 from torchflops.capture.steps.workload import Workload
 from torchflops.capture.window import MANUAL, MODULE, OPTIMIZER, SOURCES, Window
 
 _WEIGHTLESS = "module without weights"
+_LOSS_OR_TRANSFORM = re.compile("loss|transform(?!er)|augment|metric", re.I)
 
 
 class _Nesting(threading.local):
@@ -27,13 +29,22 @@ class _Nesting(threading.local):
 class StepFinder:
     """Calls `on_step` with each new step's number, between that step and the last."""
 
-    def __init__(self, window: Window, on_step: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        window: Window,
+        on_step: Callable[[int], None],
+        new_series: Callable[[str], StepSeries] = StepSeries,
+        workload: Workload | None = None,
+    ) -> None:
         self.source = MANUAL if window.schedule else window.steps_from or MODULE
-        self.census, self.nesting, self.workload = Census(), _Nesting(), Workload()
+        self.census, self.nesting, self.workload = Census(), _Nesting(), workload or Workload()
         self.capturing = self.captured_optimizer = False
         self._window, self._on_step, self._lock = window, on_step, threading.RLock()
-        self._series = {source: StepSeries(source) for source in SOURCES}
-        self.evaluations = Evaluations(self.workload, self._stamp, lambda: self.source == OPTIMIZER)
+        self._series = {source: new_series(source) for source in SOURCES}
+        self._new_series = new_series
+        self.evaluations = Evaluations(
+            new_series(EVALUATION), self.workload, self._stamp, lambda: self.source == OPTIMIZER
+        )
         self._is_trained: dict[int, bool] = {}
         self._timing = True
         self._opener: int | None = None
@@ -87,7 +98,7 @@ class StepFinder:
                 pauses, self.evaluations.pauses = self.evaluations.pauses, []
                 if source != MODULE:
                     self.evaluations.end_training_step()
-                self._on_step(self.series.end_step(self.workload.take(), self._stamp(), pauses * (source == OPTIMIZER)))
+                self._on_step(self.series.end_step(self.workload.take(), self._stamp(), pauses))
                 self.mark_start()
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
@@ -113,11 +124,13 @@ class StepFinder:
 
     def on_weightless(self, module: nn.Module, inputs: list[object]) -> None:
         """It is the model if the program has no other."""
+        if _LOSS_OR_TRANSFORM.search(f"{type(module).__module__}.{type(module).__name__}"):
+            return
         if not (self._called or id(module) in self._checked):
             self._checked.add(id(module))
             self.census.refresh()
             if not self.census.has_weights:
-                self._series[MODULE] = StepSeries(_WEIGHTLESS)
+                self._series[MODULE] = self._new_series(_WEIGHTLESS)
         if self._series[MODULE].source == _WEIGHTLESS:
             self._on_outermost(id(module))
             self.workload.add_call(type(module), inputs)
@@ -143,11 +156,12 @@ class StepFinder:
 
     def _forget_weightless(self) -> None:
         if self._series[MODULE].source == _WEIGHTLESS:
-            self._series[MODULE] = StepSeries(MODULE)
+            self._series[MODULE] = self._new_series(MODULE)
             self._called.clear()
 
     def _trains(self, model: nn.Module) -> bool:
         if id(model) not in self._is_trained:
+            self.census.refresh()
             self._is_trained[id(model)] = _holds_any(model, set(map(id, self._trained_weights())))
         return self._is_trained[id(model)]
 

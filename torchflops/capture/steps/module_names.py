@@ -26,7 +26,7 @@ class ModuleNames:
 
     def learn(self, module: nn.Module) -> Known:
         try:
-            self._name_all(self._census.root_of(module) if _has_weights(module) else module)
+            self._name_all(self._census.root_of(module) if has_any_weights(module) else module)
         except Exception as error:  # modules override nearly everything
             raise_if_the_programs(error)
         if not self._knows(module):
@@ -40,7 +40,7 @@ class ModuleNames:
         title, prefix = type(dict(root.named_children()).get("_orig_mod", root)).__name__, ""
         if self._knows(root):
             title, prefix = self._roots.get(id(root), (title, ""))
-        elif _has_weights(root):
+        elif has_any_weights(root):
             self._titles[title] += 1
             title += f"#{self._titles[title]}" * (self._titles[title] > 1)
             prefix = f"{title}." * bool(self._roots)  # a second model's paths must not mix with the first's
@@ -49,10 +49,10 @@ class ModuleNames:
             if not self._knows(each):
                 path = ".".join(part for part in path.split(".") if part != "_orig_mod")
                 marker = markers.encode("module", prefix + path if path else title)
-                self.known[id(each)] = Known(ref(each), marker, _has_weights(each))
+                self.known[id(each)] = Known(ref(each), marker, has_any_weights(each))
 
 
-def _has_weights(module: nn.Module) -> bool:
+def has_any_weights(module: nn.Module) -> bool:
     """Tells a model from a loss or a transform. Frozen and quantised models hide their parameters."""
     if isinstance(module, jit.ScriptModule) or next(module.parameters(), None) is not None:
         return True

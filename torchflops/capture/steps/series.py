@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from torchflops.capture.marks import mark
+from torchflops.capture.window import OPTIMIZER
 
 EVALUATION = "evaluation"
 _MAX_TIMED = 1000
@@ -28,6 +29,9 @@ class Stamp(NamedTuple):
         if event:
             event.record()
         return Stamp(time.perf_counter_ns(), event)
+
+    def is_reached(self) -> bool:
+        return not self.event or self.event.query()
 
     def until(self, end: "Stamp") -> int | None:
         if not (self.event and end.event):
@@ -56,6 +60,7 @@ class StepSeries:
         self, work: tuple[int, int], ended: Stamp | None, pauses: Sequence[Stamp | None] = (), mark: bool = True
     ) -> int:
         """`pauses` has the start and the end of each. Returns the next step's number."""
+        pauses = pauses if self.source == OPTIMIZER else ()  # any other step keeps its evaluations
         if self.began and ended and all(pauses):
             self._timed.append((self.number, work, [self.began, *filter(None, pauses), ended]))
         elif torch.autograd.profiler._is_profiler_enabled:

@@ -29,7 +29,7 @@ class Workload:
         """For a call that no module made. A second axis of length 1 tells decoding from prefill."""
         form = None
         with torch._C.DisableTorchFunction():
-            for tensor in _tensors_in(inputs):
+            for tensor in first_tensors(inputs):
                 if tensor.layout is strided and not tensor.is_nested and type(size := tensor.nbytes) is int:
                     self.load += size
                     form = form or (tensor.dtype, tensor.ndim, torch._C._is_tracing() or tensor.shape[1:2] == (1,))
@@ -41,7 +41,7 @@ class Workload:
             self.load += 3 * size if value.requires_grad else size
 
 
-def _tensors_in(inputs: list[object]) -> list[Tensor]:
+def first_tensors(inputs: list[object]) -> list[Tensor]:
     """The first few, in containers and in objects such as a KV cache. None of the program's code runs."""
     found: list[Tensor] = []
     pending: list[Any] = _promising(inputs)

@@ -1,0 +1,71 @@
+"""What was seen of one step: its calls, and the parts of the program in which they were made."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from torchflops.capture.data.readings import Deferred, Reading
+from torchflops.metering.calls import Call
+
+Kind = Literal["between", "module", "compiled", "replay", "backward", "updated"]
+"""`updated` follows an optimizer's step. Like `between`, it is the program's own code."""
+Role = Literal["no gradients", "forward", "backward", "again"]
+"""`again`: a backward pass has enabled gradients anew, as a checkpoint does."""
+
+
+class Segment(NamedTuple):
+    """A stretch of a step, with all that is known before it runs."""
+
+    kind: Kind
+    given: object = None
+    evaluating: bool | None = False
+    """As `Evaluations.is_evaluating`."""
+
+
+class Graph:
+    """A CUDA graph, with the log of its capture."""
+
+    def __init__(self) -> None:
+        self.log = Log(BETWEEN, 0)
+        self.read_before: Sequence[Deferred] = ()
+        self.read_after: Sequence[Deferred] = ()
+
+
+Entry = tuple[Call | Graph, int, Role, int | None]
+"""With its segment's number, and in compiled code the autograd node that it makes or belongs to."""
+BETWEEN = Segment("between")
+
+
+class Log:
+    def __init__(self, first: Segment, first_node: int) -> None:
+        self.first_node, self.segments = first_node, [first]
+        self.notes: list[list[object]] = [[]]
+        """For each segment, the modules with weights that ran in it, and their inputs' sizes."""
+        self.products: list[Entry] = []
+        """Those whose count may be reused."""
+        self.others: list[Entry] = []
+        self.readings: dict[int, Reading | dict[int, Reading]] = {}
+        """By position in `others`. A replay has one for each site."""
+        self.unexplained: list[Entry] | None = None
+        """Where they were looked for: the products whose sizes do not follow from the segments and notes."""
+        self.differentiated: dict[int, object] = {}
+        """Where they were looked for: the products in each backward segment's graph."""
+        self.spoiled: str | None = None
+        """Why it lacks some calls."""
+        self.tokens: dict[bool | None, int] = {}
+        """With gradients, without, and under None in evaluations."""
+        self._reads_tokens: dict[bool | None, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.segments) + self.calls
+
+    @property
+    def calls(self) -> int:
+        return len(self.products) + len(self.others)
+
+    def add_tokens(self, callee: int, gradients: bool | None, tokens: int) -> None:
+        """Only the first callee's count. Others take the same batch, or its positions."""
+        if self._reads_tokens.setdefault(gradients, callee) == callee:
+            self.tokens[gradients] = self.tokens.get(gradients, 0) + tokens
+
+    def has_calls_of(self, other: "Log") -> bool:
+        return self.products == other.products and self.others == other.others and self.segments == other.segments

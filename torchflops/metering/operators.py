@@ -1,0 +1,188 @@
+"""Sees each call of an operator that may do dense arithmetic, with its real arguments."""
+
+import sys
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from threading import get_ident
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import DisableTorchFunction, _current_graph_task_id, _has_torch_function
+
+from torchflops.analysis.formulas.classes import is_unknown_library_operator
+from torchflops.analysis.formulas.declared import registered_formulas
+from torchflops.capture.data.arguments import DEPEND_ON_DATA, read_arguments
+from torchflops.capture.dense import is_dense
+from torchflops.capture.observers.compiler import EagerOnly
+from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, handle_of, later_keys
+from torchflops.capture.observers.observer import Span, never_compiled
+from torchflops.metering.calls import Call, Calls, call_of, device_of, signature
+from torchflops.metering.journal import LONGEST_LOG, Journal
+
+_ONLY_CALLS_ANOTHER = "aten::convolution"
+# What layers do with their weights. Batched products are mostly attention, whose sizes a module's input does not give.
+_REUSABLE = ("aten::mm", "aten::addmm", "aten::_convolution", "aten::convolution_backward")
+_INSIDE_A_CONVOLUTION = ("aten::cudnn_convolution", "aten::mkldnn_convolution", "aten::miopen_convolution")
+_PRODUCTS = {f"aten::{name}{overload}" for name in ("mm", "addmm", "bmm") for overload in ("", ".out")}
+_PLAIN_CALLERS = frozenset(
+    (
+        *(f"torch.nn.{name}" for name in ("modules.linear", "modules.conv", "modules.activation", "functional")),
+        "torch.autograd.graph",
+        "transformers.pytorch_utils",
+    )
+)
+
+
+class _Route(NamedTuple):
+    keys: Any
+    computes: bool
+
+
+class Operators:
+    def __init__(self, journal: Journal, calls: Calls, eager: EagerOnly) -> None:
+        self._journal, self._calls, self._eager = journal, calls, eager
+        self._observer, self._interceptor = journal.observer, Interceptor(journal.observer)
+        self._taken: dict[str, Callable[[Kernel], Kernel]] = {}
+        self._considered, self._resting = set[str](), set[str]()
+        self._routes: dict[int, _Route] = {}
+        journal.rest = self.rest
+        self.find_new()
+        self._observer.before(torch._ops, "_get_packet", self._on_first_use)
+
+    def find_new(self) -> None:
+        names = set(torch._C._dispatch_get_all_op_names())
+        declared = registered_formulas().declared
+        self._consider(names - self._considered | {each for each in names if each.partition(".")[0] in declared})
+
+    def rest(self, operators: Collection[str]) -> None:
+        """Stops watching these, with all their overloads, and watches all others."""
+        operators = {*operators, *_INSIDE_A_CONVOLUTION * ("aten::_convolution" in operators)}
+        wanted = {name for name in self._taken if name.partition(".")[0] in operators} if operators else set()
+        for name in wanted - self._resting:
+            self._interceptor.release(name)
+        for name in self._resting - wanted if self._observer.active else ():
+            self._interceptor.take(name, self._taken[name])
+        self._resting = wanted
+
+    def _on_first_use(self, packet: str, _: object) -> None:
+        if not packet.startswith("aten::"):
+            overloads = torch._C._jit_get_operation(packet)[1] or ()
+            self._consider({f"{packet}.{each}".removesuffix(".") for each in overloads})
+
+    def _consider(self, names: set[str]) -> None:
+        self._considered |= names
+        formulas = registered_formulas()
+        for name in names - self._taken.keys():
+            packet = name.partition(".")[0]
+            may_compute = formulas.get(packet) or is_dense(packet) or is_unknown_library_operator(packet)
+            if may_compute and packet != _ONLY_CALLS_ANOTHER and can_take(name) and _takes_tensors(name):
+                self._taken[name] = partial(self._kernel_for, name)
+                self._interceptor.take(name, self._taken[name])
+
+    def _kernel_for(self, name: str, proceed: Kernel) -> Kernel:
+        journal, observer, calls, routes = self._journal, self._observer, self._calls, self._routes
+        owners, packet, later = journal.owners, name.partition(".")[0], later_keys()
+        key_of, is_reusable = _product_key if name in _PRODUCTS else _any_key, packet in _REUSABLE
+        names = [each.name for each in handle_of(name).schema().arguments] if name in DEPEND_ON_DATA else None
+
+        @never_compiled
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            product, route = None, None
+            span: Span | None = None
+            try:
+                route = routes.get(keys.raw_repr()) or self._route_for(keys)
+                if (owners or journal.has_compiled) and self._is_ignored():
+                    span = journal.running(None) if journal.drain else None
+                elif route.computes and observer.active:
+                    if _has_torch_function(args) or kwargs:
+                        with DisableTorchFunction():
+                            key = key_of(name, args, kwargs)
+                    else:
+                        key = key_of(name, args, kwargs)
+                    call = calls.get(key) or calls.learn(key, _call_of(name, args, kwargs))
+                    if not (is_reusable and call.work.flops):
+                        with DisableTorchFunction():
+                            reading = read_arguments(journal.readings, names, args, kwargs) if names else None
+                        span = journal.running(call, call.yields and not reading, reading)
+                    else:
+                        product, span = call, journal.running(None) if journal.drain else None
+            except Exception as error:
+                observer.step_aside(error)
+            if span:
+                with span:
+                    result = proceed(route.keys if route else keys & later, *args, **kwargs)
+            elif product and route:  # most calls, so they have a short way
+                owners.add(thread := get_ident())
+                try:
+                    result = proceed(route.keys, *args, **kwargs)
+                finally:
+                    owners.discard(thread)
+            else:
+                return proceed(keys & later, *args, **kwargs)
+            try:
+                if product:
+                    log = journal.log
+                    log.products.append(entry := journal.entry(product))
+                    if log.unexplained is not None and not self._is_explained():
+                        log.unexplained.append(entry)
+                    if len(log.products) > LONGEST_LOG:
+                        journal.shorten()
+            except Exception as error:
+                observer.step_aside(error)
+            return result
+
+        return kernel
+
+    def _route_for(self, keys: Any) -> _Route:
+        route = self._routes[keys.raw_repr()] = _Route(keys & later_keys(), not keys.has(torch._C.DispatchKey.Meta))
+        return route
+
+    def _is_ignored(self) -> bool:
+        """An operator may hand products to its pool, whose threads have no Python frames and no backward pass."""
+        journal = self._journal
+        return journal.is_ignored() or bool(journal.owners and _current_graph_task_id() == -1 and not _caller())
+
+    def _is_explained(self) -> bool:
+        """Whether this product's sizes follow from the segments and the notes."""
+        if (caller := _caller()) and "extern_kernels" in caller.f_globals:
+            return self._journal.runs_compiled_graph
+        if self._journal.log.segments[-1].kind in ("between", "updated") or self._eager.in_compiled_call:
+            return False
+        return caller.f_globals.get("__name__") in _PLAIN_CALLERS if caller else _current_graph_task_id() != -1
+
+
+def _takes_tensors(name: str) -> bool:
+    """torch may want any other operator's place for a kernel of its own."""
+    return any("Tensor" in str(each.type) for each in handle_of(name).schema().arguments)
+
+
+def _caller() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).startswith("torchflops."):
+        frame = frame.f_back
+    return frame
+
+
+def _product_key(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    a, b = args[-2:]
+    try:
+        return name, a.shape, a.stride(), b.shape, b.stride(), a.dtype, a.get_device(), kwargs.get("alpha")
+    except RuntimeError:  # sparse or nested
+        return _any_key(name, args, kwargs)
+
+
+def _any_key(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    return name, *kwargs, *map(signature, (*args, *kwargs.values()))
+
+
+def _call_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """torch leaves out the arguments that have their default."""
+    rest = [kwargs.get(name, default) for name, default in _defaults(name)[len(args) :]]
+    with DisableTorchFunction():
+        return call_of(name.partition(".")[0], device_of(args), [*args, *rest])
+
+
+@cache
+def _defaults(name: str) -> list[tuple[str, Any]]:
+    return [(each.name, each.default_value) for each in handle_of(name).schema().arguments]
