@@ -56,7 +56,9 @@ def compare(title, step, tool="meter", turns=TURNS):
     seconds_a_step(step, tool)
     times = [seconds_a_step(step, tool if turn % 2 else None) for turn in range(2 * turns + 1)]
     plain = times[::2]
-    costs = [200 * own / (before + after) - 100 for before, own, after in zip(plain, times[1::2], plain[1:], strict=False)]
+    costs = [
+        200 * own / (before + after) - 100 for before, own, after in zip(plain, times[1::2], plain[1:], strict=False)
+    ]
     low, median, high = statistics.quantiles(costs)
     print(
         f"{title:28} {1000 * statistics.median(plain):6.2f} ms  {tool} {median:+.1f}% (quartiles {low:+.1f} to {high:+.1f})",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchflops.analysis.formulas.declared import register_formula
-    from torchflops.api import Report, analyze
+    from torchflops.api import MeterReport, Report, analyze
     from torchflops.benchmark.run import bench
     from torchflops.capture.profiles import trace_handler
     from torchflops.capture.recording import Recording, record
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Without the two callbacks, which need libraries that are optional.
 __all__ = [
     "Meter",
+    "MeterReport",
     "Recording",
     "Report",
     "TorchflopsError",
@@ -34,7 +35,7 @@ __all__ = [
 # Imported on first use: a recorded script must be able to set up its environment before NumPy or torch load.
 _HOMES = {
     "analysis.formulas.declared": ("register_formula",),
-    "api": ("Report", "analyze"),
+    "api": ("MeterReport", "Report", "analyze"),
     "benchmark.run": ("bench",),
     "capture.profiles": ("trace_handler",),
     "capture.recording": ("Recording", "record"),

@@ -7,8 +7,8 @@ from typing import Self
 from torchflops.analysis.join.tables import Launches, Ledger
 from torchflops.analysis.metrics.digest import Process, Selection
 from torchflops.analysis.metrics.job import Job, number_ranges
-from torchflops.analysis.metrics.sources import Source
 from torchflops.analysis.metrics.mfu import ReferencePeak
+from torchflops.analysis.metrics.sources import Source
 from torchflops.analysis.metrics.utilisation import StepRow, step_rows
 from torchflops.errors import TorchflopsError
 

@@ -82,7 +82,8 @@ class Journal:
         if reading is not None:
             self.log.readings[len(self.log.others)] = reading
         self.log.others.append(self.entry(call))
-        self.shorten()
+        if len(self.log.others) > LONGEST_LOG:
+            self.shorten()
 
     def add_afterwards(self, call: Call) -> None:
         """The mode that it ran in is not known, so its repeats are found as in compiled code."""
@@ -96,7 +97,7 @@ class Journal:
         if self.drain:
             self.drain(not self.is_ignored())
         log, thread = self.log, get_ident()
-        size, products = len(log) + self.harmless_launches, len(log.products)
+        size, products = log.calls + self.harmless_launches, len(log.products)
         began = Stamp.now() if call and call.needs_timing and not self.is_capturing else None
         if owns := not (yields or thread in self.owners):
             self.owners.add(thread)
@@ -106,7 +107,7 @@ class Journal:
                 self.owners.discard(thread)
             if self.drain:
                 self.drain(yields)
-            if yields and len(log) + self.harmless_launches > size:
+            if yields and log.calls + self.harmless_launches > size:
                 self.reuse.never_for(log.products[products:])
             elif call and went_well:
                 call.timings += [(began, Stamp.now())] if began else []
@@ -115,14 +116,17 @@ class Journal:
         return Ending(self.observer, end)
 
     def begin(self, segment: Segment) -> None:
+        if self.drain:
+            self.drain(not self.is_ignored())
         with self._lock:
-            if self.drain:
-                self.drain(not self.is_ignored())
+            segments, notes = self.log.segments, self.log.notes
+            if (expected := self.reuse.expected) and expected.get(len(segments)) != (notes[-1], segment):
+                self.reuse.wake(self.log)
+            segments.append(segment)
+            notes.append([])
+            self.note = notes[-1].append
+        if len(segments) > LONGEST_LOG:
             self.shorten()
-            self.reuse.before(segment, log := self.log)
-            log.segments.append(segment)
-            log.notes.append([])
-            self.note = log.notes[-1].append
 
     def capturing(self, graph: Graph) -> Ending:
         """Nothing runs, so the calls go to the graph."""
@@ -142,7 +146,7 @@ class Journal:
 
     def shorten(self) -> None:
         """Keeps memory bounded in a step that never ends."""
-        if len(self.log) + len(self.log.notes[-1]) > LONGEST_LOG and not self.is_capturing:
+        if not self.is_capturing:
             with self._lock:
                 self.reuse.wake(self.log)
                 main, evaluation = self._counts(self._open_next())

@@ -55,9 +55,6 @@ class Log:
         """With gradients, without, and under None in evaluations."""
         self._reads_tokens: dict[bool | None, int] = {}
 
-    def __len__(self) -> int:
-        return len(self.segments) + self.calls
-
     @property
     def calls(self) -> int:
         return len(self.products) + len(self.others)

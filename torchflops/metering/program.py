@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
-from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
+from torch import Tensor, nn, strided
+from torch._C import DisableTorchFunction
 
 from torchflops.capture.observers.compiler import EagerOnly
 from torchflops.capture.observers.graphs import follow_graphs
@@ -64,13 +64,10 @@ class Program:
                 if not nesting.inside and self._steps.is_outermost():
                     return self._on_outermost(module, args, kwargs)
                 if module._parameters:
-                    if args and type(first := args[0]) is Tensor and not _is_torch_function_mode_enabled():
-                        try:
-                            journal.note((id(module), first.shape))
-                            return None
-                        except RuntimeError:  # nested
-                            pass
-                    journal.note((id(module), _sizes([*args, *kwargs.values()])))
+                    if args and type(first := args[0]) is Tensor and first.layout is strided:
+                        journal.note(id(module) + first.nbytes)
+                    else:
+                        journal.note((id(module), _sizes([*args, *kwargs.values()])))
             except Exception as error:
                 observer.step_aside(error)
             return None
@@ -136,8 +133,7 @@ class Program:
             return None
         around, is_outermost = journal.log.segments[-1], not self._steps.nesting.inside
         journal.begin(Segment("backward", [len(each) for each in args if isinstance(each, tuple)]))
-        with DisableTorchFunction():
-            journal.reuse.before_backward(roots, journal.log)
+        journal.reuse.before_backward(roots, journal.log)
         self._on_backward()
 
         def end(_: bool) -> None:

@@ -7,6 +7,7 @@ shows only afterwards spoils its step. What shows nowhere is found by watching a
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -33,51 +34,48 @@ class Reuse:
         self._operators, self._never = set[str](), set[str]()
         self._graphs: dict[tuple[int, ...], object] = {}
         self._steps = self._streak = self._rested = 0
-        self._patience, self._is_resting = _FIRST_PATIENCE, False
+        self._patience = _FIRST_PATIENCE
+        self.expected: dict[int, tuple[list[object], Segment | None]] = {}
+        """While products are not watched: at each position, the last segment's notes and the next segment."""
 
     @property
     def looks_closely(self) -> bool:
         """Whether the next step may be the one that is reused."""
-        return not self._is_resting and (self._streak > 0 or self._rested > 0)
+        return not self.expected and (self._streak > 0 or self._rested > 0)
 
     def never_for(self, entries: list[Entry]) -> None:
         names = _names(entries)
         self._never |= names | {_GRADIENTS[each] for each in names & _GRADIENTS.keys()}
 
-    def before(self, segment: Segment, log: Log) -> None:
-        if self._is_resting and self._trusted:
-            expected = self._trusted.segments
-            if not self._went_as_expected(log) or expected[len(log.segments) :][:1] != [segment]:
-                self.wake(log)
-
     def before_backward(self, roots: Collection[Any], log: Log) -> None:
         """A product that the forward pass made unseen is in the graph. It is walked if its size is new."""
-        if not (self._is_resting or log.unexplained is not None):
+        if not (self.expected or log.unexplained is not None):
             return
-        nodes = [node for root in roots if (node := root.grad_fn if isinstance(root, torch.Tensor) else root.node)]
-        size = (segment := len(log.segments) - 1), *(node._sequence_nr() - log.first_node for node in nodes)
+        with torch._C.DisableTorchFunction():
+            nodes = [node for root in roots if (node := root.grad_fn if isinstance(root, torch.Tensor) else root.node)]
+        size = (segment := len(log.segments) - 1), *[node._sequence_nr() - log.first_node for node in nodes]
         if size not in self._graphs:
             self._graphs = dict(list(self._graphs.items())[-256:]) | {size: _products_under(nodes)}
         log.differentiated[segment] = self._graphs[size]
-        if self._is_resting and self._trusted and self._trusted.differentiated.get(segment) != self._graphs[size]:
+        if self.expected and self._trusted and self._trusted.differentiated.get(segment) != self._graphs[size]:
             self._spoil(log)
             self.wake(log)
 
     def wake(self, log: Log) -> None:
         """Between two segments, or at the end of the step."""
-        if self._is_resting:
+        if self.expected:
             self._complete(log)
-            self._is_resting, self._rested = False, 0
+            self.expected, self._rested = {}, 0
             self._rest(())
 
     def after_step(self, log: Log, host_ns: int, may_rest: bool) -> None:
         """Completes the log, and decides whether the next step is watched."""
         self._steps += 1
-        if self._is_resting:
+        if self.expected:
             self._complete(log)
             self._rested += 1
             if log.spoiled or self._rested >= RECOUNT_EVERY or not may_rest:
-                self._is_resting = False
+                self.expected = {}
                 self._rest(())
             return
         last, self._last = self._last, log
@@ -99,7 +97,8 @@ class Reuse:
         operators = _names(log.products) - self._never
         reused = [each for each in _without_updates(log.products, log) if _name(each) in operators]
         if host_ns < _WORTH_NS_A_CALL * len(reused):
-            self._trusted, self._operators, self._reused, self._is_resting = log, operators, reused, True
+            self._trusted, self._operators, self._reused = log, operators, reused
+            self.expected = dict(enumerate(zip_longest(log.notes, log.segments[1:]), 1))
             self._rest(operators)
 
     def _check_recount(self, log: Log) -> None:
@@ -110,17 +109,12 @@ class Reuse:
                 self._never |= self._operators
                 self._on_stale(rested)
 
-    def _went_as_expected(self, log: Log) -> bool:
-        assert self._trusted
-        return log.notes[-1] == self._trusted.notes[len(log.notes) - 1]
-
     def _complete(self, log: Log) -> None:
-        assert self._trusted
-        if not self._went_as_expected(log):
-            self._spoil(log)
         ran = len(log.segments)
-        whole = ran == len(self._trusted.segments)
-        log.products += self._reused if whole else [each for each in self._reused if each[1] < ran]
+        notes, following = self.expected[ran]
+        if log.notes[-1] != notes:
+            self._spoil(log)
+        log.products += [each for each in self._reused if each[1] < ran] if following else self._reused
 
     def _spoil(self, log: Log) -> None:
         self._grow_patience(not log.spoiled)
@@ -129,7 +123,7 @@ class Reuse:
     def _grow_patience(self, wanted: bool) -> None:
         if wanted:
             self._patience = min(8 * self._patience, _MOST_PATIENCE)
-            self._trusted = self._trusted if self._is_resting else None
+            self._trusted = self._trusted if self.expected else None
 
 
 def _name(entry: Entry) -> str:
@@ -149,7 +143,7 @@ def _without_updates(entries: list[Entry], log: Log) -> list[Entry]:
     return [each for each in entries if not (each[2] == "no gradients" and updating[each[1]])]
 
 
-def _products_under(roots: list[Any]) -> Counter[object]:
+def _products_under(roots: list[Any]) -> dict[object, int]:
     """Each with the gradients that it computes."""
     found, seen, pending = Counter[object](), set(roots), list(roots)
     while pending:
@@ -159,4 +153,4 @@ def _products_under(roots: list[Any]) -> Counter[object]:
             found[name, *(each is not None for each in following)] += 1
         pending += (new := {each for each in following if each is not None and each not in seen})
         seen |= new
-    return found
+    return dict(found)
