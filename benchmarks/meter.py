@@ -1,9 +1,10 @@
-"""What a meter costs, beside the same steps without one. They take turns in one process.
+"""What a meter costs. Two processes take turns at the same steps, and each has the meter for half of the time.
 
-python benchmarks/meter.py [TURNS]
+python benchmarks/meter.py [STEPS]
 """
 
 import itertools
+import multiprocessing
 import statistics
 import sys
 import time
@@ -15,16 +16,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torchflops
 
-TURNS, WARM_UP, TIMED = int(sys.argv[1]) if sys.argv[1:] else 20, 12, 12
+ON_GPU = torch.cuda.is_available()
+STEPS = int(sys.argv[1]) if sys.argv[1:] else 300
+WARM_UP, TURN = 12, 3
 
 
 def llama_step(batch, lengths):
+    """On a CPU it is so small that, as on a GPU, the time goes into calling operators."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "num_attention_heads": 8}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=8192, use_cache=False, **sizes)).to("cuda", torch.bfloat16)
+    width, device, dtype = (1024, "cuda", torch.bfloat16) if ON_GPU else (16, "cpu", torch.float32)
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 4, "num_attention_heads": 8}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=8 * width, use_cache=False, **sizes)).to(device, dtype)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    batches = itertools.cycle([torch.randint(8192, (batch, length), device="cuda") for length in lengths])
+    batches = itertools.cycle([torch.randint(8 * width, (batch, length), device=device) for length in lengths])
+    # cuDNN plans its attention anew for each length, which would take far longer than the step.
+    torch.backends.cuda.enable_cudnn_sdp(len(lengths) == 1)
 
     def step():
         model(input_ids=(tokens := next(batches)), labels=tokens).loss.backward()
@@ -34,44 +41,75 @@ def llama_step(batch, lengths):
     return step
 
 
-def seconds_a_step(step, tool):
-    """Each turn has a new meter, which knows no shape. Its first steps learn whether the count can be reused."""
-    with torchflops.Meter() if tool == "meter" else nullcontext() as meter:
-        times = []
-        for steps in (WARM_UP, TIMED):
-            start = time.perf_counter()
-            for _ in range(steps):
-                with FlopCounterMode(display=False) if tool == "FlopCounterMode" else nullcontext():
-                    step()
-                if meter:
-                    meter.step()
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            times.append((time.perf_counter() - start) / steps)
-    assert not meter or meter.history.model_flops.notna().all()
-    return times[-1]
+CASES = {
+    "steady, GPU-bound": lambda: llama_step(8, [1024]),
+    "steady, launch-bound": lambda: llama_step(1, [512]),
+    "new shapes, launch-bound": lambda: llama_step(1, range(256, 256 + WARM_UP + STEPS)),
+}
+if not ON_GPU:
+    CASES = {
+        "49 tiny modules": training_step,
+        "a tiny Llama": lambda: llama_step(1, [16]),
+        "a tiny Llama, new shapes": lambda: llama_step(1, range(2, 2 + WARM_UP + STEPS)),
+    }
 
 
-def compare(title, step, tool="meter", turns=TURNS):
-    seconds_a_step(step, tool)
-    times = [seconds_a_step(step, tool if turn % 2 else None) for turn in range(2 * turns + 1)]
-    plain = times[::2]
-    costs = [
-        200 * own / (before + after) - 100 for before, own, after in zip(plain, times[1::2], plain[1:], strict=False)
-    ]
-    low, median, high = statistics.quantiles(costs)
+def player(orders):
+    torch.set_num_threads(1)
+    while case := orders.recv():
+        step = CASES[case]()
+        while (tool := orders.recv()) is not None:
+            with torchflops.Meter() if tool == "meter" else nullcontext() as meter:
+                while steps := orders.recv():
+                    start = time.perf_counter()
+                    for _ in range(steps):
+                        with FlopCounterMode(display=False) if tool == "FlopCounterMode" else nullcontext():
+                            step()
+                        if meter:
+                            meter.step()
+                    if ON_GPU:
+                        torch.cuda.synchronize()
+                    orders.send(time.perf_counter() - start)
+            assert not meter or meter.history.model_flops.notna().all()
+            orders.send("done")
+
+
+def turns(players, tools, steps):
+    """Each player's seconds for each turn."""
+    for each, tool in zip(players, tools, strict=True):
+        each.send(tool)
+    times = [[each.send(turn) or each.recv() for each in players] for turn in [WARM_UP] + [TURN] * (steps // TURN)]
+    for each in players:
+        each.send(0)
+        each.recv()
+    return times[1:]
+
+
+def compare(players, case, tool, steps):
+    pairs = turns(players, (tool, ""), steps), turns(players[::-1], (tool, ""), steps)
+    median = statistics.geometric_mean(statistics.median(own / plain for own, plain in each) for each in pairs)
+    total = statistics.geometric_mean(sum(own for own, _ in each) / sum(plain for _, plain in each) for each in pairs)
+    plain_ms = 1000 * statistics.median(plain for each in pairs for _, plain in each) / TURN
     print(
-        f"{title:28} {1000 * statistics.median(plain):6.2f} ms  {tool} {median:+.1f}% (quartiles {low:+.1f} to {high:+.1f})",
+        f"{case:26} {plain_ms:6.2f} ms  {tool or 'nothing':16} median {median - 1:+.1%}, in all {total - 1:+.1%}",
         flush=True,
     )
 
 
-if torch.cuda.is_available():
-    print(torch.cuda.get_device_name())
-    compare("steady, GPU-bound", llama_step(8, [1024]), turns=max(TURNS // 3, 2))
-    compare("steady, launch-bound", llama_step(1, [512]))
-    changing = llama_step(1, range(256, 256 + 8 * (WARM_UP + TIMED), 8))
-    compare("new shapes, launch-bound", changing)
-    compare("new shapes, launch-bound", changing, "FlopCounterMode", turns=2)
-else:
-    compare("49 tiny modules on a CPU", training_step(), turns=10 * TURNS)
+if __name__ == "__main__":
+    context = multiprocessing.get_context("spawn")
+    players, their_ends = zip(context.Pipe(), context.Pipe(), strict=True)
+    for end in their_ends:
+        context.Process(target=player, args=(end,), daemon=True).start()
+    for case in CASES:
+        for each in players:
+            each.send(case)
+        if "new shapes" in case:  # so that the libraries know every shape, and only the meter does not
+            turns(players, ("", ""), STEPS)
+        compare(players, case, "meter", STEPS)
+        if "new shapes" in case:
+            compare(players, case, "FlopCounterMode", 4 * TURN)
+        for each in players:
+            each.send(None)
+    for each in players:
+        each.send(None)

@@ -196,23 +196,45 @@ def test_products_of_the_programs_own_are_never_reused():
 
 
 def test_a_change_that_shows_nowhere_is_withdrawn():
-    class Sliced(nn.Sequential):
-        rows = 8
-
+    class Model(nn.Sequential):
         def forward(self, x):
-            return self[0].forward(x[: self.rows])
+            return self[0](x)
 
-    model = Sliced(nn.Linear(WIDTH, WIDTH))
+    model = Model(nn.Conv1d(8, 8, 1))
     train = trainer_of(model)
 
     def step(number):
-        model.rows = 8 if number < 40 else 2
+        model[0].stride = (1 if number < 40 else 2,)
         train()
 
     with pytest.warns(TorchflopsWarning, match="may be wrong"):
         found = counts(step, 130)
-    assert all(each in (None, training_flops(8 if n < 40 else 2, 1)) for n, each in enumerate(found))
-    assert found[-1] == training_flops(2, 1)
+    assert all(each in (None, 4 * 8 * 8 * WIDTH // (1 if n < 40 else 2)) for n, each in enumerate(found))
+    assert found[-1] == 2 * 8 * 8 * WIDTH
+
+
+def test_each_layer_follows_its_own_input():
+    class Pooled(nn.Module):
+        kept = 2
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.head, self.conv = *mlp(), nn.Conv1d(1, 1, 3)
+
+        def forward(self, x):
+            return self.head(self.second(self.first(x)[: self.kept]).sum(0)).sum() + self.conv(x.view(1, -1)).sum()
+
+    model = Pooled()
+    train = trainer_of(model)
+
+    def step(number):
+        model.kept = 2 + number // 50
+        train(5 + number % 7)
+
+    def by_hand(rows, kept):
+        return forward_flops(2 * rows + 3 * kept + 3, 1) + 4 * 3 * (rows * WIDTH - 2)
+
+    assert counts(step) == [by_hand(5 + n % 7, 2 + n // 50) for n in range(LONG)]
 
 
 def test_attention_follows_its_mask():
@@ -271,12 +293,12 @@ def test_it_agrees_with_a_recording_that_runs_beside_it(make, tmp_path):
         optimizer.step()
 
     with Meter() as meter, torchflops.record(tmp_path / "run.parquet", skip=14, steps=4):
-        for length in [12] * 16 + [7, 12, 12]:
+        for length in [12] * 15 + [9, 7, 12, 12]:
             step(length)
             meter.step()
     recorded = torchflops.analyze(tmp_path / "run.parquet").by("step").dropna(subset="step")
     assert list(meter.history.model_flops[14:18]) == list(recorded.model_flops)
-    assert list(meter.history.tokens[14:18]) == [24, 24, 14, 24]
+    assert list(meter.history.tokens[14:18]) == [24, 18, 14, 24]
 
 
 def test_decoding_is_named_and_grows():

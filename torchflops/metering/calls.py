@@ -37,6 +37,10 @@ class Call:
     def time_ns(self) -> int | None:
         return min((ns for start, end in self.timings if (ns := start.until(end)) is not None), default=None)
 
+    def scaled(self, size: int, before: int) -> "Call":
+        """A linear layer's, for an input of another size."""
+        return self if size == before else Call(self.name, self.device, Work(self.work.flops * size // before))
+
     def work_with(self, data: dict[str, list[int]]) -> Work:
         """With what was read of its masks or offsets."""
         return _work_with(self, tuple((name, tuple(values)) for name, values in data.items()))

@@ -14,13 +14,12 @@ from torchflops.capture.observers.observer import Observer
 from torchflops.capture.steps.series import Stamp
 from torchflops.metering.calls import Call
 from torchflops.metering.count import NOTHING, Count
-from torchflops.metering.log import BETWEEN, Entry, Graph, Log, Role, Segment
+from torchflops.metering.log import BETWEEN, Entry, Graph, Log, Role, Scrutiny, Segment, next_node
 from torchflops.metering.model_work import ModelWork, Work
 from torchflops.metering.reuse import Reuse
 
 LONGEST_LOG = 50_000
 _NO_NODE = -(2**62)
-_next_node = torch._C._autograd._get_sequence_nr
 
 
 class Ending:
@@ -45,7 +44,7 @@ class Ending:
 class Journal:
     def __init__(self, observer: Observer, on_stale: Callable[[int], None]) -> None:
         self.observer, self.on_stale = observer, on_stale
-        self.log, self.readings = Log(BETWEEN, _next_node()), Readings(for_trace=False)
+        self.log, self.readings = Log(BETWEEN, next_node()), Readings(for_trace=False)
         self.note = self.log.notes[-1].append
         self.rest: Callable[[Collection[str]], None] = lambda _: None
         self.reuse = Reuse(lambda operators: self.rest(operators), on_stale)
@@ -72,7 +71,7 @@ class Journal:
         # Only an autograd.Function's forward, and inference, switch forward-mode gradients off.
         in_function = not (gradients or _is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         if _current_graph_task_id() == -1:
-            made = _next_node() - 1 - self.log.first_node if in_function and self.has_compiled else None
+            made = next_node() - 1 - self.log.first_node if in_function and self.has_compiled else None
             return call, segment, "forward" if gradients or in_function else "no gradients", made
         node: Any = torch._C._current_autograd_node() if self.has_compiled else None
         own = node._sequence_nr() - self.log.first_node if type(node).__name__ == "CompiledFunctionBackward" else None
@@ -121,7 +120,7 @@ class Journal:
         with self._lock:
             segments, notes = self.log.segments, self.log.notes
             if (expected := self.reuse.expected) and expected.get(len(segments)) != (notes[-1], segment):
-                self.reuse.wake(self.log)
+                self.reuse.before_unexpected(segment, self.log)
             segments.append(segment)
             notes.append([])
             self.note = notes[-1].append
@@ -161,8 +160,8 @@ class Journal:
             began_ns, self._began_ns = self._began_ns, time.perf_counter_ns()
             self.reuse.after_step(self.log, self._began_ns - began_ns, may_rest)
             counts = self._counts(self._open_next())
-            if self.reuse.looks_closely and self._earlier[0] is NOTHING:
-                self.log.unexplained = []
+            if self.reuse.wants_scrutiny and self._earlier[0] is NOTHING:
+                self.log.scrutiny = Scrutiny()
             self._earlier, self._forward, self.steps = (NOTHING, NOTHING), set(), self.steps + 1
             return counts
 
@@ -172,7 +171,7 @@ class Journal:
 
     def _open_next(self) -> Log:
         ended, last = self.log, self.log.segments[-1]
-        self._open(Log(BETWEEN if last.kind in ("between", "updated") else last, _next_node()))
+        self._open(Log(BETWEEN if last.kind in ("between", "updated") else last, next_node()))
         return ended
 
     def _counts(self, log: Log) -> tuple[Count, Count]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import torch
+
 from torchflops.capture.data.readings import Deferred, Reading
 from torchflops.metering.calls import Call
 
@@ -19,6 +21,12 @@ class Segment(NamedTuple):
     given: object = None
     evaluating: bool | None = False
     """As `Evaluations.is_evaluating`."""
+    sizes: object = None
+    """Of its inputs."""
+
+    @property
+    def outline(self) -> object:
+        return self[:3]
 
 
 class Graph:
@@ -32,21 +40,34 @@ class Graph:
 
 Entry = tuple[Call | Graph, int, Role, int | None]
 """With its segment's number, and in compiled code the autograd node that it makes or belongs to."""
+Note = tuple[int, object]
+"""The id of a module with weights, and the size of its input."""
 BETWEEN = Segment("between")
+next_node = torch._C._autograd._get_sequence_nr
+
+
+class Scrutiny:
+    """Where a log's products came from. They are named by their position."""
+
+    def __init__(self) -> None:
+        self.unexplained: set[int] = set()
+        self.layers: dict[int, tuple[int, int]] = {}
+        """For a linear layer's products, its segment and its place in the notes."""
+        self.nodes: dict[tuple[int, int], tuple[int, int]] = {}
+        """The same, by the autograd node that the layer made, and its FLOPs."""
 
 
 class Log:
     def __init__(self, first: Segment, first_node: int) -> None:
         self.first_node, self.segments = first_node, [first]
-        self.notes: list[list[object]] = [[]]
-        """For each segment, the modules with weights that ran in it, and their inputs' sizes."""
+        self.notes: list[list[Note]] = [[]]
+        """For each segment."""
         self.products: list[Entry] = []
         """Those whose count may be reused."""
         self.others: list[Entry] = []
         self.readings: dict[int, Reading | dict[int, Reading]] = {}
         """By position in `others`. A replay has one for each site."""
-        self.unexplained: list[Entry] | None = None
-        """Where they were looked for: the products whose sizes do not follow from the segments and notes."""
+        self.scrutiny: Scrutiny | None = None
         self.differentiated: dict[int, object] = {}
         """Where they were looked for: the products in each backward segment's graph."""
         self.spoiled: str | None = None
@@ -58,6 +79,10 @@ class Log:
     @property
     def calls(self) -> int:
         return len(self.products) + len(self.others)
+
+    @property
+    def trains(self) -> bool:
+        return any(each.kind == "backward" for each in self.segments)
 
     def add_tokens(self, callee: int, gradients: bool | None, tokens: int) -> None:
         """Only the first callee's count. Others take the same batch, or its positions."""

@@ -75,7 +75,7 @@ class ModelWork:
             call, segment, role, node = entry
             if isinstance(call, Call):
                 yield entry, _read(call, log, position, replay)
-            elif any(each.kind == "backward" for each in call.log.segments):
+            elif call.log.trains:
                 self.add(call.log, position)
             else:
                 for inner, (each, _, own_role, _) in enumerate(call.log.others + call.log.products):

@@ -1,10 +1,8 @@
 """Sees each call of an operator that may do dense arithmetic, with its real arguments."""
 
-import sys
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from threading import get_ident
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,19 +17,13 @@ from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take,
 from torchflops.capture.observers.observer import Span, never_compiled
 from torchflops.metering.calls import Call, Calls, call_of, device_of, signature
 from torchflops.metering.journal import LONGEST_LOG, Journal
+from torchflops.metering.scrutiny import programs_frame, scrutinise
 
 _ONLY_CALLS_ANOTHER = "aten::convolution"
 # What layers do with their weights. Batched products are mostly attention, whose sizes a module's input does not give.
 _REUSABLE = ("aten::mm", "aten::addmm", "aten::_convolution", "aten::convolution_backward")
 _INSIDE_A_CONVOLUTION = ("aten::cudnn_convolution", "aten::mkldnn_convolution", "aten::miopen_convolution")
 _PRODUCTS = {f"aten::{name}{overload}" for name in ("mm", "addmm", "bmm") for overload in ("", ".out")}
-_PLAIN_CALLERS = frozenset(
-    (
-        *(f"torch.nn.{name}" for name in ("modules.linear", "modules.conv", "modules.activation", "functional")),
-        "torch.autograd.graph",
-        "transformers.pytorch_utils",
-    )
-)
 
 
 class _Route(NamedTuple):
@@ -123,9 +115,9 @@ class Operators:
             try:
                 if product:
                     log = journal.log
-                    log.products.append(entry := journal.entry(product))
-                    if log.unexplained is not None and not self._is_explained():
-                        log.unexplained.append(entry)
+                    log.products.append(journal.entry(product))
+                    if log.scrutiny:
+                        scrutinise(log, product, self._eager.in_compiled_call, journal.runs_compiled_graph)
                     if len(log.products) > LONGEST_LOG:
                         journal.shorten()
             except Exception as error:
@@ -141,27 +133,12 @@ class Operators:
     def _is_ignored(self) -> bool:
         """An operator may hand products to its pool, whose threads have no Python frames and no backward pass."""
         journal = self._journal
-        return journal.is_ignored() or bool(journal.owners and _current_graph_task_id() == -1 and not _caller())
-
-    def _is_explained(self) -> bool:
-        """Whether this product's sizes follow from the segments and the notes."""
-        if (caller := _caller()) and "extern_kernels" in caller.f_globals:
-            return self._journal.runs_compiled_graph
-        if self._journal.log.segments[-1].kind in ("between", "updated") or self._eager.in_compiled_call:
-            return False
-        return caller.f_globals.get("__name__") in _PLAIN_CALLERS if caller else _current_graph_task_id() != -1
+        return journal.is_ignored() or bool(journal.owners and _current_graph_task_id() == -1 and not programs_frame())
 
 
 def _takes_tensors(name: str) -> bool:
     """torch may want any other operator's place for a kernel of its own."""
     return any("Tensor" in str(each.type) for each in handle_of(name).schema().arguments)
-
-
-def _caller() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).startswith("torchflops."):
-        frame = frame.f_back
-    return frame
 
 
 def _product_key(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
-from torch import Tensor, nn, strided
+from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
 from torchflops.capture.observers.compiler import EagerOnly
@@ -64,8 +64,8 @@ class Program:
                 if not nesting.inside and self._steps.is_outermost():
                     return self._on_outermost(module, args, kwargs)
                 if module._parameters:
-                    if args and type(first := args[0]) is Tensor and first.layout is strided:
-                        journal.note(id(module) + first.nbytes)
+                    if args and type(first := args[0]) is Tensor:
+                        journal.note((id(module), first.numel()))
                     else:
                         journal.note((id(module), _sizes([*args, *kwargs.values()])))
             except Exception as error:
@@ -97,7 +97,10 @@ class Program:
 
     def _begin(self, kind: Any, callee: int, args: tuple[Any, ...], kwargs: dict[str, Any], *more: object) -> None:
         journal, evaluating, gradients = self._journal, self._steps.evaluations.is_evaluating, torch.is_grad_enabled()
-        journal.begin(Segment(kind, (callee, _sizes([*args, *kwargs.values()]), gradients, *more), evaluating))
+        with DisableTorchFunction():
+            tensors = first_tensors([*args, *kwargs.values()])
+            given = callee, gradients, [each.requires_grad for each in tensors], *more
+            journal.begin(Segment(kind, given, evaluating, list(map(signature, tensors))))
         if tokens := tokens_in(args, kwargs):
             journal.log.add_tokens(callee, None if evaluating else gradients, tokens)
 
@@ -170,4 +173,4 @@ class Program:
 
 def _sizes(inputs: list[object]) -> list[object]:
     with DisableTorchFunction():
-        return [(signature(each), each.requires_grad) for each in first_tensors(inputs)]
+        return list(map(signature, first_tensors(inputs)))

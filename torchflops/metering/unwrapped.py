@@ -1,6 +1,8 @@
 """Counts work below any operator: hand-written Triton kernels, other libraries' cuBLAS products, and regions."""
 
+import sys
 from contextlib import nullcontext, suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from torchflops.cublas_log import product_in
 from torchflops.metering.calls import CPU, Call, Calls, call_of
 from torchflops.metering.journal import Journal
 
-_FIRST_PROBES, _RAREST_PROBES = 3, 1024
+_FIRST_PROBES, _PROBE_EVERY = 3, 1021
 _LOG_IS_TAKEN = "a recording or another meter has cuBLAS's only log, so products outside torch were not seen"
 
 
@@ -79,7 +81,7 @@ class ForeignProducts:
         journal.observer.undo.callback(self._stop)
 
     def listens_in(self, step: int) -> bool:
-        is_probe = step < _FIRST_PROBES or step % _RAREST_PROBES == 0 or step.bit_count() == 1
+        is_probe = step < _FIRST_PROBES or step % _PROBE_EVERY == 0
         return self._found or (is_probe and torch.version.cuda is not None)
 
     def begin_step(self) -> None:
@@ -89,7 +91,7 @@ class ForeignProducts:
             self._stop()
         if not self.listens_in(journal.steps) or (self._log and self._log is cublas.Log.current):
             return
-        if not cublas.Log.current and (libraries := cublas.loaded("libcublasLt")):
+        if not cublas.Log.current and (libraries := _libraries(len(sys.modules))):
             with suppress(RuntimeError):  # the program has a log of its own
                 self._log, journal.drain = cublas.Log(libraries), self._drain
 
@@ -109,3 +111,9 @@ class ForeignProducts:
             self._found, device = True, torch.cuda.current_device()
             call = self._calls.get(key := (markers.CUBLAS_PRODUCT, device, *product.values()))
             journal.add_afterwards(call or self._calls.learn(key, call_of(markers.CUBLAS_PRODUCT, device, [], product)))
+
+
+@lru_cache(maxsize=1)
+def _libraries(_modules: int) -> list[Any]:
+    """Looking takes milliseconds, and only an import brings another."""
+    return cublas.loaded("libcublasLt")
