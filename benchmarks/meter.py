@@ -42,7 +42,7 @@ def llama_step(batch, lengths):
 
 
 CASES = {
-    "steady, GPU-bound": lambda: llama_step(8, [1024]),
+    "steady, GPU-bound": lambda: llama_step(32, [1024]),
     "steady, launch-bound": lambda: llama_step(1, [512]),
     "new shapes, launch-bound": lambda: llama_step(1, range(256, 256 + WARM_UP + STEPS)),
 }

@@ -13,7 +13,7 @@ _STALE_NS = 200_000_000
 class Sample(NamedTuple):
     sm_clock_mhz: float | None = None
     power_w: float | None = None
-    throttle: tuple[str, ...] = ()
+    throttle: tuple[str, ...] | None = None
 
 
 def nearest_samples(events: Events, device: Array, start_ns: Array, duration_ns: Array) -> Coded[Sample | None]:
@@ -31,6 +31,5 @@ def nearest_samples(events: Events, device: Array, start_ns: Array, duration_ns:
 
 def _sample(text: str | None) -> Sample | None:
     fields = from_attributes(text)
-    return (
-        Sample(fields.get("sm_clock_mhz"), fields.get("power_w"), tuple(fields.get("throttle", ()))) if text else None
-    )
+    throttle = tuple(fields["throttle"]) if "throttle" in fields else None
+    return Sample(fields.get("sm_clock_mhz"), fields.get("power_w"), throttle) if text else None

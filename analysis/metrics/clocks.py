@@ -25,11 +25,12 @@ def typical_clocks(samples: Coded[Sample | None], duration_ns: Array) -> Clocks:
         pairs = [(value, weight) for sample, weight in held if (value := getattr(sample, name)) is not None]
         return float(np.average([v for v, _ in pairs], weights=[w for _, w in pairs])) if pairs else None
 
-    causes = sorted({cause for sample, _ in held for cause in sample.throttle})
+    told = [sample.throttle for sample, _ in held if sample.throttle is not None]
+    causes = sorted({cause for each in told for cause in each})
     return {
         "sm_clock_mhz": mean("sm_clock_mhz"),
         "power_w": mean("power_w"),
-        "throttle": (", ".join(causes) or "none") if held else None,
+        "throttle": (", ".join(causes) or "none") if told else None,
     }
 
 

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import os
 import pty
@@ -180,6 +181,7 @@ def test_a_lost_gpu_costs_neither_the_others_nor_the_command(gpus):
         ({"pid_shift": 10**7}, [1], None, "up to 2 processes"),
         ({"pid_shift": 10**7, "others": [10**7]}, [], True, "1 other process"),
     ],
+    ids=itertools.count(),  # the values hold process ids, which differ between workers
 )
 def test_sharing_is_told_and_a_container_does_not_fake_it(gpus, gpu, pids, shared, words):
     gpus(gpu, always=False)

@@ -164,7 +164,7 @@ def _save(runner: Runner, devices: list[str], place: Place, output: Path, overwr
         largest_square={device: sizes for device, sizes in largest.items() if sizes},
         blas=blas_name() if "cpu" in devices else None,
         complete=not notes,
-        notes=notes,
+        notes=[*notes, *dict.fromkeys(runner.notes)],
     )
     write_parquet(trace := Trace(trace.events, metadata), output, overwrite=overwrite)
     return trace

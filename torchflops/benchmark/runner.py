@@ -54,6 +54,7 @@ class Runner:
     def __init__(self, budget_s: float, slowest_call_s: float) -> None:
         self.cases: list[BenchCase] = []
         self.traces: list[Trace] = []
+        self.notes: list[str] = []
         self._budget_s, self._slowest_call_s = budget_s, slowest_call_s
         self._probes: dict[tuple[str, int | None, int], float] = {}
 
@@ -130,7 +131,7 @@ class Runner:
         session = Session(use_gpu=case.device != "cpu")
         session.prepare()
         samples: list[dict[str, Any]] = []
-        sampler = Observer(clocks.LOSS, []).attach(clocks.watch_clocks, samples)
+        sampler = Observer(clocks.LOSS, self.notes).attach(clocks.watch_clocks, samples)
         session.start()
         try:
             if case.mode == "sustained":

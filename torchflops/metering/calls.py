@@ -20,12 +20,14 @@ _TIMINGS = 3  # the first call often sets a library up
 class Call:
     """Equal calls share one of these, so it is compared by identity."""
 
-    __slots__ = ("_given", "device", "name", "timings", "work", "yields")
+    __slots__ = ("_given", "device", "is_simple", "name", "timings", "work", "yields")
 
     def __init__(self, name: str, device: int, work: Work, given: registry.Call | None = None) -> None:
         self.name, self.device, self.work, self._given = name, device, work, given
         self.yields = bool(given) and work.basis in ("unknown", "upper_bound") and _formula(name).yields_to_inner
         """To the calls inside it, if there are any."""
+        self.is_simple = False
+        """It is known to need no reading and no timing."""
         self.timings: list[tuple[Stamp, Stamp]] = []
         """Of its first runs, if it has no count."""
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction, _current_graph_task_id, _has_torch_function
+from torch import Tensor
+from torch._C import DisableTorchFunction, _current_graph_task_id
 
 from torchflops.analysis.formulas.classes import is_unknown_library_operator
 from torchflops.analysis.formulas.declared import registered_formulas
@@ -19,16 +20,19 @@ from torchflops.metering.calls import Call, Calls, call_of, device_of, signature
 from torchflops.metering.journal import LONGEST_LOG, Journal
 from torchflops.metering.scrutiny import programs_frame, scrutinise
 
-_ONLY_CALLS_ANOTHER = "aten::convolution"
+_ONLY_CALL_ANOTHER = (
+    "aten::convolution",
+    "aten::_scaled_dot_product_cudnn_attention",
+    "aten::_scaled_dot_product_cudnn_attention_backward",
+)
 # What layers do with their weights. Batched products are mostly attention, whose sizes a module's input does not give.
 _REUSABLE = ("aten::mm", "aten::addmm", "aten::_convolution", "aten::convolution_backward")
 _INSIDE_A_CONVOLUTION = ("aten::cudnn_convolution", "aten::mkldnn_convolution", "aten::miopen_convolution")
 _PRODUCTS = {f"aten::{name}{overload}" for name in ("mm", "addmm", "bmm") for overload in ("", ".out")}
 
 
-class _Route(NamedTuple):
-    keys: Any
-    computes: bool
+_Route = tuple[Any, int]
+"""The keys to go on with, and those as a number, which is 0 where nothing is computed."""
 
 
 class Operators:
@@ -68,66 +72,77 @@ class Operators:
         for name in names - self._taken.keys():
             packet = name.partition(".")[0]
             may_compute = formulas.get(packet) or is_dense(packet) or is_unknown_library_operator(packet)
-            if may_compute and packet != _ONLY_CALLS_ANOTHER and can_take(name) and _takes_tensors(name):
+            if may_compute and packet not in _ONLY_CALL_ANOTHER and can_take(name) and _takes_tensors(name):
                 self._taken[name] = partial(self._kernel_for, name)
                 self._interceptor.take(name, self._taken[name])
 
     def _kernel_for(self, name: str, proceed: Kernel) -> Kernel:
         journal, observer, calls, routes = self._journal, self._observer, self._calls, self._routes
-        owners, packet, later = journal.owners, name.partition(".")[0], later_keys()
-        key_of, is_reusable = _product_key if name in _PRODUCTS else _any_key, packet in _REUSABLE
-        names = [each.name for each in handle_of(name).schema().arguments] if name in DEPEND_ON_DATA else None
+        owners, is_reusable = journal.owners, name.partition(".")[0] in _REUSABLE
+        key_of = _product_key if name in _PRODUCTS else _any_key
 
         @never_compiled
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            product, route = None, None
+            call: Call | None = None
             span: Span | None = None
             try:
-                route = routes.get(keys.raw_repr()) or self._route_for(keys)
+                later, backend = routes.get(keys.raw_repr()) or self._route_for(keys)
                 if (owners or journal.has_compiled) and self._is_ignored():
                     span = journal.running(None) if journal.drain else None
-                elif route.computes and observer.active:
-                    if _has_torch_function(args) or kwargs:
-                        with DisableTorchFunction():
-                            key = key_of(name, args, kwargs)
-                    else:
-                        key = key_of(name, args, kwargs)
-                    call = calls.get(key) or calls.learn(key, _call_of(name, args, kwargs))
-                    if not (is_reusable and call.work.flops):
-                        with DisableTorchFunction():
-                            reading = read_arguments(journal.readings, names, args, kwargs) if names else None
-                        span = journal.running(call, call.yields and not reading, reading)
-                    else:
-                        product, span = call, journal.running(None) if journal.drain else None
+                elif backend and observer.active:
+                    with DisableTorchFunction():
+                        key = name, backend, key_of(args, kwargs)
+                        call = calls.get(key) or calls.learn(key, _call_of(name, args, kwargs))
+                        if journal.drain or not call.is_simple:
+                            call, span = self._begin(name, call, args, kwargs)
             except Exception as error:
                 observer.step_aside(error)
+                later, call = keys & later_keys(), None
             if span:
                 with span:
-                    result = proceed(route.keys if route else keys & later, *args, **kwargs)
-            elif product and route:  # most calls, so they have a short way
+                    result = proceed(later, *args, **kwargs)
+            elif call:  # most calls, so they have a short way
                 owners.add(thread := get_ident())
                 try:
-                    result = proceed(route.keys, *args, **kwargs)
+                    result = proceed(later, *args, **kwargs)
                 finally:
                     owners.discard(thread)
             else:
-                return proceed(keys & later, *args, **kwargs)
+                return proceed(later, *args, **kwargs)
             try:
-                if product:
-                    log = journal.log
-                    log.products.append(journal.entry(product))
-                    if log.scrutiny:
-                        scrutinise(log, product, self._eager.in_compiled_call, journal.runs_compiled_graph)
-                    if len(log.products) > LONGEST_LOG:
-                        journal.shorten()
+                if call and is_reusable and call.work.flops:
+                    self._add_product(call)
+                elif call:
+                    journal.add(call)
             except Exception as error:
                 observer.step_aside(error)
             return result
 
         return kernel
 
+    def _begin(self, name: str, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call | None, Span]:
+        """The span, and the call if that does not add it."""
+        journal = self._journal
+        if call.is_simple:
+            return call, journal.running(None)
+        names = [each for each, _ in _defaults(name)]
+        reading = read_arguments(journal.readings, names, args, kwargs) if name in DEPEND_ON_DATA else None
+        call.is_simple = not reading and call.work.basis not in ("unknown", "upper_bound")
+        if call.is_simple:
+            return call, journal.running(None)
+        return None, journal.running(call, call.yields and not reading, reading)
+
+    def _add_product(self, call: Call) -> None:
+        journal = self._journal
+        (log := journal.log).products.append(journal.entry(call))
+        if log.scrutiny:
+            scrutinise(log, call, self._eager.in_compiled_call, journal.runs_compiled_graph)
+        if len(log.products) > LONGEST_LOG:
+            journal.shorten()
+
     def _route_for(self, keys: Any) -> _Route:
-        route = self._routes[keys.raw_repr()] = _Route(keys & later_keys(), not keys.has(torch._C.DispatchKey.Meta))
+        later = keys & later_keys()
+        route = self._routes[keys.raw_repr()] = later, 0 if keys.has(torch._C.DispatchKey.Meta) else later.raw_repr()
         return route
 
     def _is_ignored(self) -> bool:
@@ -141,23 +156,28 @@ def _takes_tensors(name: str) -> bool:
     return any("Tensor" in str(each.type) for each in handle_of(name).schema().arguments)
 
 
-def _product_key(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+def _product_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     a, b = args[-2:]
     try:
-        return name, a.shape, a.stride(), b.shape, b.stride(), a.dtype, a.get_device(), kwargs.get("alpha")
+        return a.shape, a.stride(), b.shape, b.stride(), a.dtype, a.get_device(), kwargs.get("alpha")
     except RuntimeError:  # sparse or nested
-        return _any_key(name, args, kwargs)
+        return signature(args)
 
 
-def _any_key(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    return name, *kwargs, *map(signature, (*args, *kwargs.values()))
+def _any_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """Only the first argument is taken whole."""
+    values = (*args, *kwargs.values())
+    try:
+        rest = [each.shape if type(each) is Tensor else signature(each) for each in values[1:]]
+    except RuntimeError:
+        rest = [signature(values)]
+    return signature(values[0]), *kwargs, *rest
 
 
 def _call_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """torch leaves out the arguments that have their default."""
     rest = [kwargs.get(name, default) for name, default in _defaults(name)[len(args) :]]
-    with DisableTorchFunction():
-        return call_of(name.partition(".")[0], device_of(args), [*args, *rest])
+    return call_of(name.partition(".")[0], device_of(args), [*args, *rest])
 
 
 @cache

@@ -21,16 +21,19 @@ class Gauge:
         self._pipes = Pipes(device)
 
     def start(self) -> None:
-        self._first_energy_j, self._clock_mhz = self.device.energy_j(), self.device.sm_clock_mhz()
+        self._first_energy_j, self._clocks_mhz = self.device.energy_j(), [self.device.sm_clock_mhz()]
         self._pipes.read()
         self._read_at = time.monotonic()
+
+    def read_clock(self) -> None:
+        """The activity is a mean, and the clock of a card at its power limit swings by a tenth."""
+        self._clocks_mhz.append(self.device.sm_clock_mhz())
 
     def sample(self) -> None:
         """Of the time since the last."""
         device, activity, now = self.device, self._pipes.read(), time.monotonic()
-        # The activity is a mean and the clock an instant's, so both ends count.
-        latest = device.sm_clock_mhz()
-        clocks = [each for each in (self._clock_mhz, latest) if each]
+        self.read_clock()
+        clocks = list(filter(None, self._clocks_mhz))
         clock_mhz = sum(clocks) / len(clocks) if clocks else None
         work = with_rates(activity, clock_mhz, self.hardware)
         if "active_pct" not in work and (coarse := device.utilisation_pct()):
@@ -40,7 +43,7 @@ class Gauge:
         state = {"sm_clock_mhz": clock_mhz, "power_w": device.power_w(or_averaged=True)}
         known = {name: value for name, value in state.items() if value is not None}
         sample = Sample(now - self._read_at, work, known, device.memory_bytes(), device.throttle())
-        self._read_at, self._clock_mhz = now, latest
+        self._read_at, self._clocks_mhz = now, self._clocks_mhz[-1:]
         self.run.add(sample)
         self.recent.add(sample)
         self.users.look()

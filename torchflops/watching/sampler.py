@@ -14,7 +14,7 @@ from torchflops.watching.tally import Tally
 Listener = Callable[[list[dict[str, Any]]], None]
 TICK_S = 0.2
 """However rarely rows are wanted: a rate needs the clock that went with the activity."""
-_PATIENCE_S = 5
+_CLOCK_S, _PATIENCE_S = 0.025, 5
 
 
 class Sampler:
@@ -40,8 +40,7 @@ class Sampler:
         try:
             due, is_last = time.monotonic() + self._interval_s, False
             while not is_last:
-                time.sleep(SHORTEST_S)
-                is_last = self._stop.wait(TICK_S - SHORTEST_S)
+                is_last = self._wait_for_tick()
                 for gauge in self._gauges:
                     gauge.sample()
                 if (late := time.monotonic() + TICK_S / 2 - due) >= 0 or is_last:
@@ -53,6 +52,16 @@ class Sampler:
             self.notes.append(
                 f"Sampling failed, so the figures end before the run did ({type(error).__name__}: {error})"
             )
+
+    def _wait_for_tick(self) -> bool:
+        """Whether it is the last."""
+        began = time.monotonic()
+        time.sleep(_CLOCK_S)
+        while time.monotonic() < began + (SHORTEST_S if self._stop.is_set() else TICK_S - _CLOCK_S / 2):
+            for gauge in self._gauges:
+                gauge.read_clock()
+            time.sleep(_CLOCK_S)
+        return self._stop.is_set()
 
     def _publish(self) -> None:
         rows = list(map(sample_row, self._gauges))

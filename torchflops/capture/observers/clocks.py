@@ -23,8 +23,7 @@ def watch_clocks(observer: Observer, samples: list[dict[str, Any]]) -> None:
     devices: dict[int, nvml.Device | None] = {}
 
     def note(index: int, loss: str) -> None:
-        if (text := f"GPU {index}: {loss}.") not in observer._notes:
-            observer._notes.append(text)
+        observer.note(f"GPU {index}: {loss}.")
 
     def find_gpus() -> None:
         for index in set(used_gpus()) - devices.keys():

@@ -37,6 +37,10 @@ class Observer:
             self._notes.append(f"{self._loss} ({type(error).__name__}: {error}).")
             self.detach()
 
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
+
     def guarded(self, function: Callable[P, object]) -> Callable[P, None]:
         """The function, made safe to call from the program, and inert once this observer is detached."""
 
