@@ -112,7 +112,7 @@ def test_neither_time_nor_the_programs_own_memory_spends_the_budget(recorded):
 
 def test_delay_and_seconds_choose_a_window():
     path = Path("run.parquet")
-    with torchflops.record(path, delay=0.3, seconds=0.3):
+    with torchflops.record(path, delay=1.5, seconds=0.3):
         torch.ones(9, 9) @ torch.ones(9, 9)
         while not path.exists():
             product()

@@ -247,6 +247,36 @@ def test_attention_follows_its_mask():
     assert counts(step, 40) == [4 * 2 * 8 * 16 * (n % 16 + 1) for n in range(40)]
 
 
+def test_attention_in_training_follows_masks_and_flags_that_come_late():
+    class Attends(nn.Module):
+        causal, mask = False, None
+
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+        def forward(self, x):
+            for layer, causal in zip(self.layers, (False, self.causal), strict=True):
+                query = layer(x)[None, None]
+                x = functional.scaled_dot_product_attention(query, query, query, self.mask, is_causal=causal)[0, 0]
+            return x
+
+    model, by_hand = Attends(), []
+    train = trainer_of(model)
+
+    def step(number):
+        rows = 8 + number % 3
+        model.causal = number >= 50
+        model.mask = (torch.arange(rows) < 3).expand(rows, rows) if number in (30, 40, 41) else None
+        pairs = (
+            2 * 3 * rows if model.mask is not None else rows**2 + (rows * (rows + 1) // 2 if model.causal else rows**2)
+        )
+        by_hand.append(training_flops(rows, 2) + 12 * WIDTH * pairs)
+        train(rows)
+
+    assert counts(step) == by_hand
+
+
 def llama(**settings):
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -16,6 +16,7 @@ from torchflops.capture.dense import is_dense
 from torchflops.capture.observers.compiler import EagerOnly
 from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, handle_of, later_keys
 from torchflops.capture.observers.observer import Span, never_compiled
+from torchflops.metering.attention import GRADIENTS, is_gradient
 from torchflops.metering.calls import Call, Calls, call_of, device_of, signature
 from torchflops.metering.journal import LONGEST_LOG, Journal
 from torchflops.metering.scrutiny import programs_frame, scrutinise
@@ -55,6 +56,7 @@ class Operators:
         """Stops watching these, with all their overloads, and watches all others."""
         operators = {*operators, *_INSIDE_A_CONVOLUTION * ("aten::_convolution" in operators)}
         wanted = {name for name in self._taken if name.partition(".")[0] in operators} if operators else set()
+        wanted.update(filter(is_gradient, self._taken) if GRADIENTS in operators else ())
         for name in wanted - self._resting:
             self._interceptor.release(name)
         for name in self._resting - wanted if self._observer.active else ():

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from itertools import zip_longest
 from operator import itemgetter
 
+from torchflops.metering.attention import GRADIENTS, Gradients
 from torchflops.metering.calls import Call
 from torchflops.metering.log import Entry, Log, Note, Segment
 from torchflops.metering.model_work import updating_segments
@@ -13,7 +14,8 @@ _module_of = itemgetter(0)
 
 class Precedent:
     def __init__(self, log: Log, operators: Collection[str]) -> None:
-        self.log, self.operators = log, operators
+        self._gradients = gradients if (gradients := Gradients(log)).are_paired else None
+        self.log, self.operators = log, {*operators, *[GRADIENTS] * bool(self._gradients)}
         kept = [at for at in model_products(log) if name_of(log.products[at]) in operators]
         self.products = [log.products[at] for at in kept]
         self.expected = dict(enumerate(zip_longest(log.notes, log.segments[1:]), 1))
@@ -34,13 +36,19 @@ class Precedent:
     def would_stand_for(self, log: Log) -> bool:
         return go_alike(self.log, log) and (self._layers is not None or self.log.segments == log.segments)
 
+    def complete(self, log: Log) -> bool:
+        """Adds the calls that were not watched. False if they cannot be told."""
+        if not self.foresees(log) or (products := self.products_for(log)) is None:
+            return False
+        log.products += products
+        return not self._gradients or self._gradients.add_to(log)
+
     def products_for(self, log: Log) -> list[Entry] | None:
         """Of the segments that have run. None if they cannot be told."""
         ran, notes = len(log.segments), self.log.notes
         if log.notes == notes[:ran]:
             return self.products if ran == len(notes) else [each for each in self.products if each[1] < ran]
-        # At another size a layer may take another operator, which is then among the others.
-        if self._layers is None or len(log.others) != sum(each[1] < ran for each in self.log.others):
+        if self._layers is None or _batched_products(log, ran) != _batched_products(self.log, ran):
             return None
         scaled: dict[tuple[object, object, object], Call] = {}
         found: list[Entry] = []
@@ -53,6 +61,11 @@ class Precedent:
                     scaled[key] = call.scaled(size, before)
                 found.append((scaled[key], segment, role, node))
         return found
+
+
+def _batched_products(log: Log, segments: int) -> int:
+    """For an input of another size, a linear layer may make one of these instead."""
+    return sum(each[1] < segments and name_of(each) == "aten::bmm" for each in log.others)
 
 
 def go_alike(one: Log, other: Log) -> bool:

@@ -91,7 +91,7 @@ class Reuse:
         if operators and log.scrutiny and may_rest:
             self._precedent, self._is_proven = Precedent(log, operators), True
             self.expected = self._precedent.expected
-            self._rest(operators)
+            self._rest(self._precedent.operators)
         self.wants_scrutiny = not self.expected and bool(operators or self._reusable(log, host_ns, 1))
 
     def _reusable(self, log: Log, host_ns: int, steps_ahead: int) -> set[str]:
@@ -125,9 +125,7 @@ class Reuse:
 
     def _complete(self, log: Log) -> None:
         assert self._precedent
-        if self._precedent.foresees(log) and (products := self._precedent.products_for(log)) is not None:
-            log.products += products
-        else:
+        if not self._precedent.complete(log):
             self._spoil(log)
 
     def _spoil(self, log: Log) -> None:

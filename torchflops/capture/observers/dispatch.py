@@ -43,7 +43,7 @@ def later_keys() -> Any:
 def can_take(name: str) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return torch._C._dispatch_has_kernel(name) and not (
-        (has_kernel(name, _KEY) and name not in _libraries) or has_kernel(name, "CompositeImplicitAutograd")
+        (has_kernel(name, _KEY) and not _wrappers.get(name)) or has_kernel(name, "CompositeImplicitAutograd")
     )
 
 
@@ -62,14 +62,14 @@ class Interceptor:
 
 
 def _register(name: str, wrappers: list[Wrapper]) -> None:
-    if library := _libraries.pop(name, None):
-        library.reset()
+    if name not in _libraries:
+        # torch.library would remove the kernels at exit, before the program's early exit handlers have run.
+        _libraries[name] = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
+    _libraries[name].reset()
     _wrappers[name] = wrappers
     if wrappers:
         kernel = handle_of(name).redispatch_boxed
         for wrap in wrappers:
             kernel = wrap(kernel)
-        # torch.library would remove the kernels at exit, before the program's early exit handlers have run.
-        _libraries[name] = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
         _libraries[name].impl(name, _KEY, kernel, True)
         _kept_alive.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY))
