@@ -69,7 +69,8 @@ def test_trainer():
     assert [each["model_flops"] for each in trainer.state.log_history if "loss" in each] == [STEP] * 3
 
 
-def test_lightning():
+@pytest.mark.parametrize("interval", [1.0, 3], ids=["between steps", "inside a step"])
+def test_lightning(interval):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -87,7 +88,12 @@ def test_lightning():
 
     callback = pickle.loads(pickle.dumps(torchflops.LightningMeter(mfu_peak=2)))
     trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=2, accumulate_grad_batches=2, log_every_n_steps=2, callbacks=[callback]
+        accelerator="cpu",
+        max_epochs=2,
+        accumulate_grad_batches=2,
+        log_every_n_steps=2,
+        val_check_interval=interval,
+        callbacks=[callback],
     )
     trainer.fit(Module(), *(torch.utils.data.DataLoader(data(each), BATCH) for each in (6, 1)))
     check(callback, "", [1, 3, 5])

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import pickle
 import threading
 import time
 import tracemalloc
@@ -47,8 +48,8 @@ def trainer_of(model, optimizer=None):
     return train
 
 
-def counts(step, steps=LONG):
-    with Meter() as meter:
+def counts(step, steps=LONG, **options):
+    with Meter(**options) as meter:
         for number in range(steps):
             step(number)
             meter.step()
@@ -208,9 +209,111 @@ def test_a_change_that_shows_nowhere_is_withdrawn():
         train()
 
     with pytest.warns(TorchflopsWarning, match="may be wrong"):
-        found = counts(step, 130)
+        found = counts(step, 130, output="steps.csv")
+    assert list(pd.read_csv("steps.csv").model_flops.fillna(0)) == [each or 0 for each in found]
     assert all(each in (None, 4 * 8 * 8 * WIDTH // (1 if n < 40 else 2)) for n, each in enumerate(found))
     assert found[-1] == 2 * 8 * 8 * WIDTH
+
+
+class TwoHeads(nn.Module):
+    head, tokens_for_second = 0, 0
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(WIDTH, size) for size in (WIDTH, 2 * WIDTH))
+
+    def forward(self, x):
+        return [self.heads[0](x), self.heads[1](x[: self.tokens_for_second])][self.head]
+
+
+def another_head(model):
+    model.head = 1
+    return forward_flops(8, 1) + 4 * forward_flops(model.tokens_for_second, 1)
+
+
+def a_smaller_weight(model):
+    model.heads[1].weight.data, model.heads[1].bias.data = torch.ones(WIDTH, WIDTH), torch.ones(WIDTH)
+    return training_flops(8, 1) + forward_flops(model.tokens_for_second, 1)
+
+
+def more_tokens(model):
+    model.tokens_for_second = 5
+    return training_flops(8, 1) + 2 * forward_flops(5, 1)
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+@pytest.mark.parametrize("change", [another_head, a_smaller_weight, more_tokens])
+def test_a_late_change_inside_the_model_leaves_no_old_count(change, tokens):
+    model, changed = TwoHeads(), []
+    model.tokens_for_second, train = tokens, trainer_of(model)
+    found = counts(lambda number: (number == 30 and changed.append(change(model)), train()), 34)
+    assert found[30] in (None, *changed) and found[31:] == changed * 3
+
+
+def test_inference_is_always_counted_in_full():
+    model = mlp()
+
+    def step(number):
+        with torch.no_grad():
+            x = model(torch.ones(8, WIDTH))
+            number % 20 == 19 and torch.addmm(x, x, model[0][0].weight)
+
+    assert counts(step, 45) == [forward_flops(8, LAYERS + (n % 20 == 19)) for n in range(45)]
+
+
+def test_a_batch_under_vmap_may_grow():
+    model = mlp()
+    step = lambda number: torch.vmap(model)(torch.ones(4 + number // 30, WIDTH)).sum().backward()  # noqa: E731
+    assert counts(step, 35) == [training_flops(4 + n // 30) for n in range(35)]
+
+
+@pytest.mark.parametrize("period", [1, 7])
+def test_a_pass_in_eval_mode_that_is_differentiated_is_training(period):
+    model = mlp()
+    train = trainer_of(model)
+
+    def step(number):
+        if number % period == 0:
+            x = torch.ones(8, WIDTH, requires_grad=True)
+            torch.autograd.grad(model.eval()(x).sum(), x)
+            model.train()
+        train()
+
+    assert counts(step, 30) == [training_flops(8) + 2 * forward_flops(8) * (n % period == 0) for n in range(30)]
+
+
+def test_a_whole_model_may_be_checkpointed_in_some_steps():
+    model = mlp()
+
+    def step(number):
+        x = torch.ones(8, WIDTH, requires_grad=True)
+        (checkpoint(model, x, use_reentrant=True) if number % 4 == 3 else model(x)).sum().backward()
+
+    assert counts(step, 20) == [3 * forward_flops(8)] * 20
+
+
+def test_an_optimizer_that_calls_the_model_adds_no_work_of_its_own():
+    model, calls = mlp(), []
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4)
+
+    def loss():
+        optimizer.zero_grad()
+        calls.append(value := (model(torch.ones(8, WIDTH)) - 0.3).square().sum())
+        value.backward()
+        return value
+
+    assert counts(lambda _: optimizer.step(loss), 1) == [len(calls) * training_flops(8)]
+
+
+def test_a_cell_that_is_run_again_appends_and_a_copy_is_a_new_meter():
+    train, meters = trainer_of(mlp()), []
+    for _ in range(3):
+        meters.append(Meter(output="steps.csv").start())
+        train()
+        meters[-1].step()
+    assert list(pd.read_csv("steps.csv").model_flops) == [training_flops(8)] * 3
+    assert pickle.loads(pickle.dumps(meters[0])).history.empty
+    [each.close() for each in meters]
 
 
 def test_each_layer_follows_its_own_input():
@@ -464,6 +567,7 @@ def test_a_very_long_step_is_summed_as_it_goes():
 def test_tokens_may_be_a_tensor_and_bad_input_is_refused():
     with Meter() as meter:
         assert meter.step(tokens=torch.tensor([[1, 1, 0], [1, 0, 0]]))["tokens"] == 3
+        assert meter.step(tokens=torch.ones(64, 2048, dtype=torch.float16))["tokens"] == 64 * 2048
         for bad in (-1, "7", math.nan):
             with pytest.raises(TorchflopsError, match="tokens"):
                 meter.step(tokens=bad)

@@ -26,7 +26,7 @@ class _Agent:
         self.plan, self.file = plan, Appender(plan.output, self._warn)
         self._display, self._has_computed = Display(plan.quiet), False
         figures = Figures(choose_hardware(plan.hardware) if plan.hardware else None, ReferencePeak.of(plan.mfu_peak))
-        self._run = Run(figures, self._add, self._warn, steps_from=plan.steps_from)
+        self._run = Run(figures, self._add, self._warn, self.file.withdraw, steps_from=plan.steps_from)
 
     def end(self) -> bool:
         with suppress(KeyboardInterrupt):

@@ -16,13 +16,16 @@ class LoggedMeter(Meter):
         self._totals, self._has_explained = Totals(), False
         self._rows.listeners.append(self._add)
 
+    def restart(self) -> None:
+        """Training that was interrupted has left it running."""
+        self.close()
+        self.start()
+        assert self._run
+        self._run.keeps_evaluations_apart, self._totals = True, Totals()
+
     def end_evaluation(self) -> None:
         if self._run and self._is_running:
             self._safely(self._run.step, None, True)
-
-    def restart_step(self) -> None:
-        if self._run and self._is_running:
-            self._safely(self._run.restart_step)
 
     def take_figures(self) -> dict[str, float]:
         """Of the training steps that have finished since it was last called. Loggers take no nulls."""
@@ -40,20 +43,7 @@ class LoggedMeter(Meter):
 
 
 class Callback:
-    """A launcher may pickle it, and a library may copy it. The copy has a meter of its own."""
-
     def __init__(
         self, *, hardware: StrPath | None = None, mfu_peak: str | float | None = None, output: StrPath | None = None
     ) -> None:
-        self._options: dict[str, Any] = {"hardware": hardware, "mfu_peak": mfu_peak, "output": output}
-        self.meter = LoggedMeter(**self._options)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self._options
-
-    def __setstate__(self, options: dict[str, Any]) -> None:
-        Callback.__init__(self, **options)
-
-    def _begin(self) -> None:
-        self.meter.close()
-        self.meter.start()
+        self.meter = LoggedMeter(hardware=hardware, mfu_peak=mfu_peak, output=output)

@@ -4,9 +4,11 @@ import csv
 import fcntl
 import io
 import os
+from collections import deque
 from collections.abc import Callable
+from itertools import chain, count, takewhile
 from pathlib import Path
-from typing import Any
+from weakref import WeakValueDictionary
 
 from torchflops.capture.background import Descriptor
 from torchflops.capture.interruptions import raise_if_the_programs
@@ -14,8 +16,10 @@ from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath, explained
 from torchflops.launcher import Place, path_with_label, rank_path
 from torchflops.meter_file import COLUMNS
+from torchflops.metering.figures import Row, withdrawn
 
 _HEADER = ",".join(COLUMNS).encode()
+_WITHDRAWABLE_ROWS = 2048
 
 
 def checked_name(output: StrPath) -> str:
@@ -41,35 +45,53 @@ class Appender:
         self._output, self._warn = output, warn
         self._file: Descriptor | None = None
         self._place: tuple[int, int] | None = None
+        self._written: deque[tuple[Row, int]] = deque(maxlen=_WITHDRAWABLE_ROWS)
+        """The rows at the file's end, with their lengths."""
         self._has_warned = self._was_cut = False
-        self._text = io.StringIO()
-        self._writer = csv.writer(self._text, lineterminator="\n")
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: Row) -> None:
         try:
-            if not (self._file and self._file.number and self._place == (row["rank"], row["world_size"])):
-                self._open(Place(None, row["rank"], row["world_size"]))
-            self._text.seek(0)
-            self._text.truncate()
-            self._writer.writerow([row[name] for name in COLUMNS])
-            line, self._was_cut = b"\n" * self._was_cut + self._text.getvalue().encode(), True
-            self._was_cut = os.write((self._file and self._file.number) or -1, line) < len(line)
+            if not (self._file and (number := self._file.number) and self._place == (row["rank"], row["world_size"])):
+                number = self._open(Place(None, row["rank"], row["world_size"]))
+            csv.writer(text := io.StringIO(), lineterminator="\n").writerow([row[name] for name in COLUMNS])
+            line = b"\n" * self._was_cut + text.getvalue().encode()
+            self._was_cut = os.write(number, line) < len(line)
+            self._written.append((row, len(line)))
+            if self._was_cut:
+                self._written.clear()
         except (OSError, TorchflopsError) as error:
             raise_if_the_programs(error)
             if not self._has_warned:
                 self._has_warned = True
                 self._warn(f"Steps are missing from {self._output}: {error}")
 
+    def withdraw(self, first_step: int) -> None:
+        """Writes the rows from this step on again, without their counts."""
+        stale = list(takewhile(lambda each: each[0]["step"] >= first_step, reversed(self._written)))
+        if stale and self._file and (number := self._file.number):
+            os.ftruncate(number, max(os.fstat(number).st_size - sum(length for _, length in stale), 0))
+            self._written.clear()
+            for row, _ in reversed(stale):
+                self.write(withdrawn(row))
+
     def close(self) -> None:
+        self._written.clear()
         if self._file:
             self._file.close()
 
-    def _open(self, place: Place) -> None:
+    def _open(self, place: Place) -> int:
         self.close()
-        self._file = _opened(rank_path(self._output, place, ".csv")) or _opened(
-            path_with_label(self._output, f"process{os.getpid()}", ".csv")
-        )
-        self._place = place.rank, place.world_size
+        own = rank_path(self._output, place, ".csv")
+        if not self._place and (earlier := _writers.get(own)):  # as when a notebook's cell is run again
+            earlier.close()
+        labels = (f"process{os.getpid()}" + f".{n}" * bool(n) for n in count())
+        paths = chain([own], (path_with_label(self._output, each, ".csv") for each in labels))
+        path, self._file = next((each, file) for each in paths if (file := _opened(each)))
+        self._place, self._was_cut, _writers[path] = (place.rank, place.world_size), False, self
+        return self._file.number or -1
+
+
+_writers: WeakValueDictionary[Path, Appender] = WeakValueDictionary()
 
 
 def _opened(path: Path) -> Descriptor | None:

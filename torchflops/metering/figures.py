@@ -15,6 +15,7 @@ from torchflops.trace.metadata import OWN_PROFILE, Metadata
 
 Row = dict[str, Any]
 """With the first of `meter_file.COLUMNS`."""
+STALE = "the model's work changed in a way that the meter noticed only later"
 UNSEEN = "no arithmetic was seen in this step"
 _UNTIMED = "the step began and ended on different GPUs"
 
@@ -69,6 +70,11 @@ def rates(flops: int | None, time_ns: float | None, tokens: int | None, peak: fl
         "mfu_peak_tflops": peak,
         "mfu_withheld": BOUND_ABOVE_PEAK if too_loose else None if time_ns else _UNTIMED,
     }
+
+
+def withdrawn(row: Row) -> Row:
+    time_ns = row["step_us"] and 1000 * row["step_us"]
+    return row | rates(None, time_ns, row["tokens"], row["mfu_peak_tflops"], "unknown") | {"mfu_withheld": STALE}
 
 
 def together(rows: list[Row], side_by_side: bool = False) -> Row:

@@ -6,17 +6,19 @@ from threading import RLock, get_ident
 from typing import Any
 
 import torch
-from torch._C import _current_graph_task_id, _is_fwd_grad_enabled, is_grad_enabled
+from torch._C import _current_graph_task_id, is_grad_enabled
 from torch._guards import CompileContext
 
 from torchflops.capture.data.readings import Reading, Readings
 from torchflops.capture.observers.observer import Observer
+from torchflops.capture.steps.evaluation import is_in_function_forward
 from torchflops.capture.steps.series import Stamp
 from torchflops.metering.calls import Call
 from torchflops.metering.count import NOTHING, Count
 from torchflops.metering.log import BETWEEN, Entry, Graph, Log, Role, Scrutiny, Segment, next_node
 from torchflops.metering.model_work import ModelWork, Work
 from torchflops.metering.reuse import Reuse
+from torchflops.metering.scrutiny import programs_frame
 
 LONGEST_LOG = 50_000
 _NO_NODE = -(2**62)
@@ -68,14 +70,20 @@ class Journal:
 
     def entry(self, call: Call | Graph) -> Entry:
         segment, gradients = len(self.log.segments) - 1, is_grad_enabled()
-        # Only an autograd.Function's forward, and inference, switch forward-mode gradients off.
-        in_function = not (gradients or _is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        in_function = not gradients and is_in_function_forward()
         if _current_graph_task_id() == -1:
+            if not (gradients or in_function):
+                return call, segment, "update" if self._is_in_optimizer() else "no gradients", None
             made = next_node() - 1 - self.log.first_node if in_function and self.has_compiled else None
-            return call, segment, "forward" if gradients or in_function else "no gradients", made
+            return call, segment, "forward", made
         node: Any = torch._C._current_autograd_node() if self.has_compiled else None
         own = node._sequence_nr() - self.log.first_node if type(node).__name__ == "CompiledFunctionBackward" else None
         return call, segment, "again" if gradients or in_function else "backward", own
+
+    def _is_in_optimizer(self) -> bool:
+        """One that calls the model itself, as L-BFGS does, also works between the model's calls."""
+        caller = self.log.segments[-1].kind == "between" and programs_frame()
+        return bool(caller and str(caller.f_globals.get("__name__")).startswith("torch.optim."))
 
     def add(self, call: Call | Graph, reading: Reading | dict[int, Reading] | None = None) -> None:
         if reading is not None:

@@ -15,20 +15,20 @@ _BASES: list[Any] = [import_module(name).Callback for name in _PACKAGES or ["lig
 class LightningMeter(Callback, *_BASES):  # type: ignore[misc]
     """Gives FLOPs, TFLOP/s, MFU and tokens/s to a Lightning Trainer's loggers. It takes a Meter's options."""
 
-    _tokens = _global_step = 0
+    _tokens = 0
     _is_accumulating = False
 
-    def on_train_start(self, trainer: Any, *_: Any) -> None:
-        self._tokens, self._global_step = 0, trainer.global_step
-        self._begin()
+    def on_train_start(self, *_: Any) -> None:
+        self._tokens, self._is_accumulating = 0, False
+        self.meter.restart()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any, **__: Any) -> None:
         self._tokens += tokens_in([batch], {}) or 0
-        self._is_accumulating = trainer.global_step == self._global_step
+        self._is_accumulating = trainer.fit_loop._should_accumulate()
         if self._is_accumulating:
             return
         self.meter.step(self._tokens or None)
-        self._tokens, self._global_step = 0, trainer.global_step
+        self._tokens = 0
         if trainer._logger_connector.should_update_logs and (figures := self.meter.take_figures()):
             # `module.log` would copy each figure to the GPU, and wait for that.
             for logger in trainer.loggers:

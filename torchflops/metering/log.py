@@ -10,8 +10,8 @@ from torchflops.metering.calls import Call
 
 Kind = Literal["between", "module", "compiled", "replay", "backward", "updated"]
 """`updated` follows an optimizer's step. Like `between`, it is the program's own code."""
-Role = Literal["no gradients", "forward", "backward", "again"]
-"""`again`: a backward pass has enabled gradients anew, as a checkpoint does."""
+Role = Literal["no gradients", "forward", "backward", "again", "update"]
+"""`again`: a backward pass has enabled gradients anew, as a checkpoint does. `update`: an optimizer's own."""
 
 
 class Segment(NamedTuple):
@@ -41,7 +41,7 @@ class Graph:
 Entry = tuple[Call | Graph, int, Role, int | None]
 """With its segment's number, and in compiled code the autograd node that it makes or belongs to."""
 Note = tuple[int, object]
-"""The id of a module with weights, and the size of its input."""
+"""A module with weights, as its id plus the size of its weight; and the size of its input."""
 BETWEEN = Segment("between")
 next_node = torch._C._autograd._get_sequence_nr
 
@@ -83,6 +83,15 @@ class Log:
     @property
     def trains(self) -> bool:
         return any(each.kind == "backward" for each in self.segments)
+
+    def retract_evaluation(self) -> None:
+        """For the calls since the last one that trained."""
+        for at in reversed(range(len(self.segments))):
+            if (segment := self.segments[at]).evaluating is not False:
+                self.segments[at] = segment._replace(evaluating=False)
+            elif segment.kind != "between":
+                break
+        self.tokens.setdefault(True, self.tokens.pop(None, 0))
 
     def add_tokens(self, callee: int, gradients: bool | None, tokens: int) -> None:
         """Only the first callee's count. Others take the same batch, or its positions."""

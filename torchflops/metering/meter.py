@@ -4,7 +4,8 @@ import operator
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,8 +20,8 @@ from torchflops.errors import TorchflopsError, TorchflopsWarning, say
 from torchflops.files import StrPath
 from torchflops.meter_file import COLUMNS
 from torchflops.metering.csv_file import Appender, checked_name
-from torchflops.metering.figures import Figures, Row, rates, together
-from torchflops.metering.run import STALE, Run
+from torchflops.metering.figures import Figures, Row, together, withdrawn
+from torchflops.metering.run import Run
 from torchflops.names import declared_count
 
 if TYPE_CHECKING:
@@ -51,15 +52,20 @@ class _Rows:
             listener(row)
 
     def withdraw(self, first_step: int) -> None:
-        stale = list(takewhile(lambda row: row["step"] >= first_step, self.newest()))
-        for row in stale:
+        stale = list(map(withdrawn, takewhile(lambda row: row["step"] >= first_step, self.newest())))
+        for _ in stale:
             self.kept.pop()
-            row |= rates(None, row["step_us"] and 1000 * row["step_us"], row["tokens"], row["mfu_peak_tflops"], "")
-            row["mfu_withheld"] = STALE
         self.kept.extend(map(_values_of, reversed(stale)))
         self.latest = stale[0] if stale else self.latest
+        if self.file:
+            self.file.withdraw(first_step)
 
-    def newest(self) -> Any:
+    def close(self, run: Run) -> None:
+        run.detach()
+        if self.file:
+            self.file.close()
+
+    def newest(self) -> Iterator[Row]:
         return (dict(zip(COLUMNS, each, strict=True)) for each in reversed(self.kept))
 
 
@@ -74,8 +80,13 @@ class Meter:
     ) -> None:
         self._figures = Figures(None if hardware is None else choose_hardware(hardware), ReferencePeak.of(mfu_peak))
         self._rows = _Rows(None if output is None else checked_name(output))
+        self._options: dict[str, Any] = {"hardware": hardware, "mfu_peak": mfu_peak, "output": output}
         self._run: Run | None = None
         self._is_running = self._has_failed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as a launcher makes for each rank, has the options and no steps."""
+        return partial(type(self), **self._options), ()
 
     def __enter__(self) -> Self:
         return self.start()
@@ -89,7 +100,7 @@ class Meter:
             raise TorchflopsError("this meter is already running")
         number = self._run.number if self._run else 0
         self._run, self._is_running = Run(self._figures, self._rows.add, warn, self._rows.withdraw), True
-        self._run.number, self._forget = number, weakref.finalize(self, self._run.detach)
+        self._run.number, self._release = number, weakref.finalize(self, self._rows.close, self._run)
         return self
 
     @never_compiled
@@ -129,10 +140,8 @@ class Meter:
     def _close(self, wait_s: float) -> None:
         if self._run and self._is_running:
             self._is_running = False
-            self._forget.detach()
             self._safely(self._run.close, wait_s)
-            if self._rows.file:
-                self._rows.file.close()
+            self._release()
 
     def _safely(self, function: Callable[..., object], *args: object) -> None:
         try:

@@ -53,7 +53,7 @@ class ModelWork:
 
         def work_of(entry: Entry) -> Work | None:
             _, segment, role, _ = entry
-            if role == "no gradients" and updating[segment]:
+            if is_update(entry, updating):
                 return None
             if role == "no gradients" and self.trains and log.segments[segment].kind in ("between", "updated"):
                 self.has_side_work = True
@@ -124,6 +124,11 @@ def updating_segments(segments: list[Segment]) -> list[bool]:
         each.kind != "module" and last != "module" and (following == "updated" or (following is None and bool(last)))
         for each, last, following in zip(segments, previous, coming, strict=True)
     ]
+
+
+def is_update(entry: Entry, updating: list[bool]) -> bool:
+    _, segment, role, _ = entry
+    return role == "update" or (role == "no gradients" and updating[segment])
 
 
 def _latest(earlier: str | None, kind: str | None) -> str | None:

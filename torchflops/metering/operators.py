@@ -112,7 +112,7 @@ class Operators:
             else:
                 return proceed(later, *args, **kwargs)
             try:
-                if call and is_reusable and call.work.flops:
+                if call and is_reusable:
                     self._add_product(call)
                 elif call:
                     journal.add(call)

@@ -7,7 +7,7 @@ from operator import itemgetter
 from torchflops.metering.attention import GRADIENTS, Gradients
 from torchflops.metering.calls import Call
 from torchflops.metering.log import Entry, Log, Note, Segment
-from torchflops.metering.model_work import updating_segments
+from torchflops.metering.model_work import is_update, updating_segments
 
 _module_of = itemgetter(0)
 
@@ -20,7 +20,7 @@ class Precedent:
         self.products = [log.products[at] for at in kept]
         self.expected = dict(enumerate(zip_longest(log.notes, log.segments[1:]), 1))
         """At each position, the last segment's notes and the next segment."""
-        layers = log.scrutiny.layers if log.scrutiny and log.trains else {}
+        layers = log.scrutiny.layers if log.scrutiny else {}
         self._layers = [layers[at] for at in kept] if layers.keys() >= {*kept} else None
         """If all are linear layers' products, which grow with their layer's input."""
 
@@ -87,8 +87,4 @@ def name_of(entry: Entry) -> str:
 def model_products(log: Log) -> list[int]:
     """The positions of all but the optimizer's."""
     updating = updating_segments(log.segments)
-    return [
-        at
-        for at, (_, segment, role, _) in enumerate(log.products)
-        if not (role == "no gradients" and updating[segment])
-    ]
+    return [at for at, each in enumerate(log.products) if not is_update(each, updating)]

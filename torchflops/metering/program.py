@@ -10,6 +10,7 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch.nn import Parameter
 
 from torchflops.capture.observers.compiler import EagerOnly
 from torchflops.capture.observers.graphs import follow_graphs
@@ -32,7 +33,7 @@ _UPDATED = Segment("updated")
 class _Model(NamedTuple):
     module: ref[nn.Module]
     has_weights: bool
-    weights: list[ref[nn.Parameter]]
+    weights: list[ref[Parameter]]
 
 
 class Program:
@@ -47,6 +48,8 @@ class Program:
         self._journal, self._steps, self._on_backward, self._on_return = journal, steps, on_backward, on_return
         self._observer = observer = journal.observer
         self._models: dict[int, _Model] = {}
+        self._called: dict[int, list[ref[Parameter]]] = {}
+        """The weights of the models that have run since the last backward pass."""
         self._compiled_was_outermost = False
         self._outermost = Ending(observer, self._after_outermost)
         eager.watch(observer, self._on_compiled_call, self._after_compiled_call)
@@ -63,11 +66,13 @@ class Program:
             try:
                 if not nesting.inside and self._steps.is_outermost():
                     return self._on_outermost(module, args, kwargs)
-                if module._parameters:
-                    if args and type(first := args[0]) is Tensor:
-                        journal.note((id(module), first.numel()))
+                if weights := module._parameters:
+                    weight = weights.get("weight")
+                    layer = id(module) + (weight.numel() if type(weight) is Parameter else 0)
+                    if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+                        journal.note((layer, args[0].numel()))
                     else:
-                        journal.note((id(module), _sizes([*args, *kwargs.values()])))
+                        journal.note((layer, _sizes([*args, *kwargs.values()])))
             except Exception as error:
                 observer.step_aside(error)
             return None
@@ -82,6 +87,7 @@ class Program:
             steps.on_weightless(module, inputs)
             return None
         steps.on_model(module, inputs)
+        self._called[id(module)] = model.weights
         with DisableTorchFunction():
             trained = [getattr(each(), "requires_grad", None) for each in model.weights]
         self._begin("module", id(module), args, kwargs, module.training, trained)
@@ -90,7 +96,7 @@ class Program:
 
     def _learn(self, module: nn.Module) -> _Model:
         if len(self._models) > _MOST_MODELS:
-            self._models.clear()
+            self._models, self._called = {}, {}
         weights = list(map(ref, islice(module.parameters(), _MOST_WEIGHTS)))
         model = self._models[id(module)] = _Model(ref(module), has_any_weights(module), weights)
         return model
@@ -134,16 +140,27 @@ class Program:
         journal = self._journal
         if torch._C._current_graph_task_id() != -1 or journal.is_compiling():
             return None
+        if self._steps.evaluations.on_backward():
+            journal.log.retract_evaluation()
         around, is_outermost = journal.log.segments[-1], not self._steps.nesting.inside
-        journal.begin(Segment("backward", [len(each) for each in args if isinstance(each, tuple)]))
+        journal.begin(Segment("backward", [_identity(each) for group in args[3:4] for each in group]))
         journal.reuse.before_backward(roots, journal.log)
         self._on_backward()
 
         def end(_: bool) -> None:
+            journal.note((self._weights_reached(), None))
             journal.begin(BETWEEN if is_outermost else around)
             self._on_return()
 
         return Ending(self._observer, end)
+
+    def _weights_reached(self) -> int:
+        """As one number. A loss that takes another head of the model shows nowhere else."""
+        called, self._called = self._called, {}
+        with DisableTorchFunction():
+            return hash(
+                tuple([getattr(each(), "grad", None) is None for weights in called.values() for each in weights])
+            )
 
     def _on_capture(self, capture: ExitStack) -> Graph:
         capture.enter_context(self._journal.capturing(graph := Graph()))
@@ -174,3 +191,8 @@ class Program:
 def _sizes(inputs: list[object]) -> list[object]:
     with DisableTorchFunction():
         return list(map(signature, first_tensors(inputs)))
+
+
+def _identity(differentiated: object) -> object:
+    """Of what a backward pass is asked for. Only a weight is the same object in the next step."""
+    return id(differentiated) if type(differentiated) is Parameter else None

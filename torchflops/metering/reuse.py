@@ -16,9 +16,9 @@ from torchflops.metering.log import Entry, Log, Note, Segment
 from torchflops.metering.precedent import Precedent, go_alike, model_products, name_of
 
 CHANGED = "the model's work changed in the middle of the step, while its count was being reused"
-RECOUNT_EVERY = 97  # a prime, so as not to keep in step with the program's own periods
+RECOUNT_EVERY = 47  # a prime, so as not to keep in step with the program's own periods
 _FIRST_PATIENCE, _MOST_PATIENCE, _WARM_UP = 8, 2**15, 3
-_WORTH_NS_A_CALL = 5_000_000  # in a slower step, watching every call costs under 0.3%
+_WORTH_NS_A_CALL = 4_000_000  # in a slower step, watching every call costs under 1%
 _GRADIENTS = {"aten::addmm": "aten::mm", "aten::_convolution": "aten::convolution_backward"}
 _PRODUCT_NODES = ("Mm", "Addmm", "Convolution", "ScaledMm")
 
@@ -85,7 +85,7 @@ class Reuse:
         if log.scrutiny:
             products = {at: log.products[at] for at in model_products(log)}
             self.never_for(each for at, each in products.items() if at in log.scrutiny.unexplained)
-            fixed = (each for at, each in products.items() if not (log.trains and at in log.scrutiny.layers))
+            fixed = (each for at, each in products.items() if at not in log.scrutiny.layers)
             self._only_when_steady = set(map(name_of, fixed))
         operators = self._reusable(log, host_ns, 0)
         if operators and log.scrutiny and may_rest:
@@ -97,7 +97,7 @@ class Reuse:
     def _reusable(self, log: Log, host_ns: int, steps_ahead: int) -> set[str]:
         is_familiar = self._is_proven and self._precedent and go_alike(self._precedent.log, log)
         needed = (1 if is_familiar else self._patience) - steps_ahead
-        if log.spoiled or self._alike < needed:
+        if log.spoiled or self._alike < needed or not log.trains:  # only autograd tells of products that nobody watches
             return set()
         left_out = self._never | (self._only_when_steady if self._steady < max(needed, 1) else set())
         names = [name for name in map(name_of, log.products) if name not in left_out]

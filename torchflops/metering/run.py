@@ -19,10 +19,9 @@ from torchflops.launcher import launchers_place
 from torchflops.metering.clock import Clock, Ended, time_ns
 from torchflops.metering.count import NOTHING, Count
 from torchflops.metering.counter import Counter
-from torchflops.metering.figures import Figures, Row
+from torchflops.metering.figures import STALE, Figures, Row
 from torchflops.metering.journal import Journal
 
-STALE = "the model's work changed in a way that the meter noticed only later"
 _ENDLESS = 2**62
 _running: WeakSet["Run"] = WeakSet()
 
@@ -62,7 +61,7 @@ class Run:
         figures: Figures,
         on_row: Callable[[Row], None],
         warn: Callable[[str], None],
-        on_stale: Callable[[int], None] = lambda _: None,
+        on_stale: Callable[[int], None],
         steps_from: str | None = MANUAL,
     ) -> None:
         """`on_stale` gets the first step whose count may have been wrong. Without `steps_from` it finds the steps."""
@@ -80,7 +79,7 @@ class Run:
         self._counter: Counter | None = None
         self._returned: tuple[Stamp, int] | None = None
         self._stale = range(0)
-        self._is_apart = self._has_warned = False
+        self.keeps_evaluations_apart = self._is_apart = self._has_warned = False
         self._finds_steps = steps_from != MANUAL
         self._observer.attach(self._attach)
         self._clock.restart()
@@ -95,16 +94,11 @@ class Run:
         if self.is_capturing:
             return
         if isinstance(tokens, torch.Tensor):
-            self._tokens = self._journal.readings.read([tokens], lambda each: {"tokens": [each.sum().long()]})
+            self._tokens = self._journal.readings.read([tokens], lambda each: {"tokens": [each.sum(dtype=torch.int64)]})
         else:
             self._tokens = tokens
         self._is_apart = is_apart
         self._steps.advance(MANUAL)
-
-    def restart_step(self) -> None:
-        """Leaves out the time and the work since the last step ended."""
-        self._counts()
-        self._clock.restart()
 
     def collect(self) -> None:
         if not self.is_capturing:
@@ -126,8 +120,10 @@ class Run:
             observer.undo.callback(self._warn_of_failure)
 
     def _on_first_call(self) -> None:
+        """The program's start-up is no part of its first step."""
         if self._finds_steps and not self.number:
-            self.restart_step()
+            self._counts()
+            self._clock.restart()
 
     def _on_gpu_work(self) -> None:
         if not self.is_capturing:
@@ -162,7 +158,7 @@ class Run:
 
     def _end(self, at: Stamp | None, pauses: Sequence[Stamp | None]) -> None:
         count, evaluation = self._counts()
-        if self._steps.source == OPTIMIZER:
+        if self._steps.source == OPTIMIZER or (self.keeps_evaluations_apart and count.signs.trains):
             kept = self._add_evaluation(evaluation, pauses)
         else:
             count, kept = count if count.signs.trains else count.plus(evaluation), []
@@ -189,10 +185,8 @@ class Run:
     def _after_stale(self, steps: int) -> None:
         self._stale = range(max(self.number - steps, 0), self.number)
         self._on_stale(self._stale.start)
-        self._warn(
-            f"The counts of the {plural(len(self._stale), 'step')} before step {self.number} may be wrong: {STALE}. "
-            "It counts every step from here on."
-        )
+        which = f"{plural(len(self._stale), 'step')} before step {self.number}"
+        self._warn(f"The counts of the {which} may be wrong, and are withdrawn: {STALE}. It reuses that count no more.")
 
     def _warn_of_failure(self) -> None:
         if self._failures and not self._has_warned:

@@ -5,6 +5,7 @@ from types import FrameType
 
 import torch
 from torch._C import _current_graph_task_id
+from torch.nn import Module, Parameter
 
 from torchflops.metering.calls import Call
 from torchflops.metering.log import Log, next_node
@@ -24,8 +25,16 @@ def scrutinise(log: Log, call: Call, in_compiled_call: bool, in_compiled_graph: 
         is_explained = False
     elif caller and home in (*_LINEAR_LAYERS, *_OTHER_LAYERS):
         layer = caller.f_locals.get("self")
-        is_explained = layer is None or bool(notes and notes[-1][0] == id(layer))
-        if is_explained and home in _LINEAR_LAYERS and layer is not None:
+        weight = layer._parameters.get("weight") if isinstance(layer, Module) else None
+        size = weight.numel() if type(weight) is Parameter else 0
+        is_explained = layer is None or bool(notes and notes[-1][0] == id(layer) + size)
+        if is_explained and home in _LINEAR_LAYERS:
+            # Not so under vmap, or with a weight that is computed.
+            inputs, features = notes[-1][1], getattr(layer, "in_features", None) or getattr(layer, "nx", 0)
+            is_explained = isinstance(inputs, int) and call.work.flops * features == 2 * inputs * size > 0
+        elif is_explained:
+            is_explained = torch._C._functorch.maybe_current_level() is None
+        if is_explained and home in _LINEAR_LAYERS:
             log.scrutiny.layers[position] = len(log.notes) - 1, len(notes) - 1
             if torch.is_grad_enabled():
                 log.scrutiny.nodes[next_node() - 1, call.work.flops] = log.scrutiny.layers[position]

@@ -16,7 +16,7 @@ class TrainerMeter(Callback, TrainerCallback):  # type: ignore[misc]
         handler = sys._getframe(1).f_locals.get("self")
         if isinstance(handler, CallbackHandler):
             handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
-        self._begin()
+        self.meter.restart()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.meter.step()

@@ -8,6 +8,11 @@ from torchflops.capture.steps.series import Stamp, StepSeries
 from torchflops.capture.steps.workload import Workload
 
 
+def is_in_function_forward() -> bool:
+    """Of an autograd.Function, as under a reentrant checkpoint. Only that, and inference, turn forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 class Evaluations:
     """Each batch is a step of `series`. Its time and its work are taken out of the training step around it."""
 
@@ -28,6 +33,7 @@ class Evaluations:
         self._unusual: set[int] = set()
         self._routine: set[int] | None = None
         self._mode_with_gradients: dict[int, bool] = {}
+        self._has_gradients = False
 
     @property
     def is_evaluating(self) -> bool | None:
@@ -36,14 +42,17 @@ class Evaluations:
 
     def on_call(self, callee: int, training: bool = True, is_trained: Callable[[], bool] = bool) -> None:
         """For each call that no module makes. `training` is a module's own flag."""
-        gradients, usual_mode = torch.is_grad_enabled(), self._mode_with_gradients.get(callee)
+        gradients = torch.is_grad_enabled() or is_in_function_forward()
+        usual_mode = self._mode_with_gradients.get(callee)
         is_switched = not training and (usual_mode or (usual_mode is None and not gradients and is_trained()))
         is_new = self._routine is not None and callee not in self._routine
+        if not (training and gradients):
+            self._unusual.add(callee)
         if gradients and not (is_switched and is_new):
             self._mode_with_gradients[callee] = training
             self.end_pass()
             return
-        self._unusual.add(callee)
+        self._has_gradients = gradients
         if is_switched or is_new or callee in self._doubtful:
             self._evaluate(callee, doubtful=not (is_switched or is_new))
         elif self._in_batch:
@@ -52,6 +61,13 @@ class Evaluations:
     def on_return(self) -> None:
         if self._in_batch and not self._doubtful:
             self._returned = self._stamp()
+
+    def on_backward(self) -> bool:
+        """Whether the open pass turns out to be training, as when an attack is made on a model in eval mode."""
+        if was_training := bool(self._in_batch) and self._has_gradients:
+            self._workload.join(self._training_work)
+            self._in_batch, self._doubtful = set(), set()
+        return was_training
 
     def end_pass(self) -> None:
         """It ended when its last call returned: what followed, such as loading a batch, belongs to training."""
