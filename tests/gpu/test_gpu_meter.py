@@ -64,15 +64,20 @@ def test_steps_take_the_gpus_time_and_the_host_runs_ahead():
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_attention_counts_once_and_follows_its_mask(backend):
-    q = torch.randn(1, 4, 256, 64, **BF16, requires_grad=True)
-    kept = [256 if backend == "FLASH_ATTENTION" or number % 2 else 64 + number for number in range(8)]
+    class Attends(nn.Sequential):
+        def forward(self, x, mask):
+            q = self[0](x).view(1, 256, 4, 64).transpose(1, 2)
+            with sdpa_kernel(getattr(SDPBackend, backend)):
+                return F.scaled_dot_product_attention(q, q, q, mask)
+
+    model, x = Attends(nn.Linear(WIDTH, WIDTH, **BF16)), torch.randn(256, WIDTH, **BF16)
+    kept = [256 if backend == "FLASH_ATTENTION" or number % 13 > 1 else 64 + number for number in range(STEPS)]
 
     def step(number):
         mask = (torch.arange(256, device="cuda") < kept[number]).expand(256, 256) if kept[number] < 256 else None
-        with sdpa_kernel(getattr(SDPBackend, backend)):
-            F.scaled_dot_product_attention(q, q, q, mask).sum().backward()
+        model(x, mask).sum().backward()
 
-    assert counts(step, 8) == [12 * 4 * 64 * 256 * each for each in kept]
+    assert counts(step) == [8 * LAYER + 12 * 4 * 64 * 256 * each for each in kept]
 
 
 def test_flex_attention_follows_its_block_mask():
@@ -146,6 +151,18 @@ def test_work_below_any_operator(kind):
         each()
     known = [None if "unknown" in label or "declared" in label else int(label.split()[-1]) or None for label in work]
     assert counts(lambda number: list(work.values())[number % len(work)](), 3 * len(work)) == 3 * known
+
+
+def test_trainer_logs_an_mfu():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=WIDTH, n_layer=1, n_head=4, vocab_size=512))
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(512, (512, 64))]
+    arguments = transformers.TrainingArguments("out", max_steps=STEPS, logging_steps=10, bf16=True, report_to=[])
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[torchflops.TrainerMeter()])
+    trainer.train()
+    by_hand = 8 * (6 * 64 * (12 * WIDTH**2 + 512 * WIDTH) + 12 * WIDTH * 64 * 65 // 2)
+    logs = trainer.state.log_history[:3]
+    assert [each["model_flops"] for each in logs] == [by_hand] * 3 and all(0 < each["mfu_pct"] < 100 for each in logs)
 
 
 def test_a_recording_runs_beside_it():
