@@ -116,11 +116,11 @@ def test_an_evaluation_inside_a_training_step_is_left_out():
     train = trainer_of(model)
 
     def step(number):
-        train()
         if number % 20 == 0:
             with torch.no_grad():
-                model.eval()(torch.ones(64, WIDTH))
-                model.train()(torch.ones(0, WIDTH))
+                model.eval()(torch.ones(64, WIDTH)) @ torch.ones(WIDTH, 9)
+                model.train()
+        train()
 
     assert counts(step) == [training_flops(8)] * LONG
 

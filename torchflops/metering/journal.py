@@ -56,7 +56,8 @@ class Journal:
         self.drain: Callable[[bool], None] | None = None
         """Where products are learnt of afterwards: adds those since it was last called, or with False drops them."""
         self.steps = self.harmless_launches = 0
-        self._began_ns, self._had_side_work, self._lock = time.perf_counter_ns(), True, RLock()
+        self._began_ns, self._lock = time.perf_counter_ns(), RLock()
+        self._side_work: set[Call | Graph] | None = None
         self._earlier, self._forward = (NOTHING, NOTHING), set[Call]()
         """Of a step that is too long for one log."""
         self._known: tuple[Log, ModelWork, Count, Count] | None = None
@@ -183,12 +184,12 @@ class Journal:
         return ended
 
     def _counts(self, log: Log) -> tuple[Count, Count]:
-        is_known = self._known and log.has_calls_of(self._known[0]) and not self._known[1].has_side_work
+        is_known = self._known and log.has_calls_of(self._known[0]) and not self._known[1].side_work
         if not (self._known and is_known) or self._forward:
-            work = ModelWork(self._forward, self._had_side_work).add(log)
+            work = ModelWork(self._forward, self._side_work).add(log)
             self._known = log, work, _count(work.main, work.trains), _count(work.evaluation, False)
         _, work, main, evaluation = self._known
-        self._had_side_work = work.has_side_work if work.trains else self._had_side_work
+        self._side_work = work.side_work if work.trains else self._side_work
         tokens = log.tokens.get(True) or log.tokens.get(False)
         return (
             self._earlier[0].plus(_of_this_step(main, work.main, log, tokens)),

@@ -9,7 +9,7 @@ from torchflops.analysis.formulas.work import Gemm
 from torchflops.analysis.join.recomputation import repeats_in
 from torchflops.capture.data.readings import Reading
 from torchflops.metering.calls import Call
-from torchflops.metering.log import Entry, Log, Segment
+from torchflops.metering.log import Entry, Graph, Log, Segment
 
 _FORWARD = ("forward", "no gradients")
 _TELLING = ("backward", "updated", "module")
@@ -32,13 +32,13 @@ class Work(NamedTuple):
 class ModelWork:
     """One step's, without recomputation and without the optimizer's."""
 
-    def __init__(self, forward: set[Call] | None = None, had_side_work: bool = True) -> None:
-        """`forward` has the forward calls of the step so far. `had_side_work` is the last training step's."""
+    def __init__(self, forward: set[Call] | None = None, usual_side_work: set[Call | Graph] | None = None) -> None:
+        """`forward` has the forward calls of the step so far. `usual_side_work` is the last training step's."""
         self.main, self.evaluation = Work(Counter(), []), Work(Counter(), [])
-        self.forward = forward or set()
-        self.trains = self.has_side_work = False
-        """Side work has no gradients and lies outside any model. In some steps only, it is an evaluation."""
-        self._had_side_work = had_side_work
+        self.forward, self.trains = forward or set(), False
+        self.side_work: set[Call | Graph] = set()
+        """It has no gradients and lies outside any model. In some steps only, it is an evaluation."""
+        self._usual_side_work = usual_side_work
 
     def add(self, log: Log, replay: int | None = None) -> "ModelWork":
         """`replay` is the position of the graph whose capture the log is."""
@@ -52,12 +52,16 @@ class ModelWork:
         repeats = self._repeats(counted)
 
         def work_of(entry: Entry) -> Work | None:
-            _, segment, role, _ = entry
+            call, segment, role, _ = entry
             if is_update(entry, updating):
                 return None
-            if role == "no gradients" and self.trains and log.segments[segment].kind in ("between", "updated"):
-                self.has_side_work = True
-                return self.main if self._had_side_work else None
+            if role == "no gradients" and log.segments[segment].kind in ("between", "updated"):
+                usual = self._usual_side_work
+                if segment and evaluating[segment - 1] and call not in (usual or ()):  # such as its metrics
+                    return self.evaluation
+                if self.trains:
+                    self.side_work.add(call)
+                    return self.main if usual or usual is None else None
             return self.evaluation if evaluating[segment] else self.main
 
         for entry, read in reads:
