@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 GEMMS = """
     import json, torch
     flops = {}
-    for name, dtype, calls in ("fp32", torch.float32, 120), ("fp64", torch.float64, 60), ("bf16", torch.bfloat16, 300):
+    for name, dtype, calls in ("fp32", torch.float32, 120), ("fp64", torch.float64, 180), ("bf16", torch.bfloat16, 300):
         a = torch.randn(8192, 8192, device="cuda", dtype=dtype)
         for _ in range(calls):
             a @ a

@@ -122,6 +122,21 @@ def test_a_terminal_gets_a_live_line():
     assert os.waitpid(child, 0)[1] == 0 and b"step 0: " in shown and b"FLOP/s" in shown
 
 
+def test_an_operator_that_is_defined_later_is_seen():
+    code = """
+    @torch.library.custom_op("late::slow", mutates_args=())
+    def slow(x: torch.Tensor) -> torch.Tensor:
+        time.sleep(0.2)
+        return x.clone()
+
+    for _ in range(2):
+        model(slow(torch.ones(8, 32))).sum().backward()
+        optimizer.step()
+    """
+    assert "late::slow" in run("meter", script(TRAINS + code)).stderr
+    assert pd.isna(pd.read_csv("steps.csv").model_flops[1])
+
+
 def test_a_program_without_steps_is_told_so():
     assert "no step was found" in run("meter", script("import torch")).stderr and not Path("steps.csv").exists()
 

@@ -35,5 +35,6 @@ class Counter:
         """The step's own work, and that of the evaluations in it."""
         counts = self._journal.end_step(may_rest=not self._foreign.listens_in(self._journal.steps + 1))
         self._calls.forget()
+        self._operators.find_new()
         self._foreign.begin_step()
         return counts

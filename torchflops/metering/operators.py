@@ -1,5 +1,7 @@
 """Sees each call of an operator that may do dense arithmetic, with its real arguments."""
 
+import re
+import sys
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from threading import get_ident
@@ -21,10 +23,8 @@ from torchflops.metering.calls import Call, Calls, call_of, device_of, signature
 from torchflops.metering.journal import LONGEST_LOG, Journal
 from torchflops.metering.scrutiny import programs_frame, scrutinise
 
-_ONLY_CALL_ANOTHER = (
-    "aten::convolution",
-    "aten::_scaled_dot_product_cudnn_attention",
-    "aten::_scaled_dot_product_cudnn_attention_backward",
+_ONLY_CALLS_ANOTHER = re.compile(
+    r"aten::(convolution|_scaled_dot_product_(cudnn|efficient|flash)_attention(_backward)?)$"
 )
 # What layers do with their weights. Batched products are mostly attention, whose sizes a module's input does not give.
 _REUSABLE = ("aten::mm", "aten::addmm", "aten::_convolution", "aten::convolution_backward")
@@ -43,14 +43,16 @@ class Operators:
         self._taken: dict[str, Callable[[Kernel], Kernel]] = {}
         self._considered, self._resting = set[str](), set[str]()
         self._routes: dict[int, _Route] = {}
+        self._modules = 0
         journal.rest = self.rest
         self.find_new()
         self._observer.before(torch._ops, "_get_packet", self._on_first_use)
 
     def find_new(self) -> None:
-        names = set(torch._C._dispatch_get_all_op_names())
-        declared = registered_formulas().declared
-        self._consider(names - self._considered | {each for each in names if each.partition(".")[0] in declared})
+        """A library's backward operators may never be called from Python."""
+        if self._modules != len(sys.modules):
+            self._modules, names = len(sys.modules), set(torch._C._dispatch_get_all_op_names())
+            self._consider(names - self._considered)
 
     def rest(self, operators: Collection[str]) -> None:
         """Stops watching these, with all their overloads, and watches all others."""
@@ -74,7 +76,7 @@ class Operators:
         for name in names - self._taken.keys():
             packet = name.partition(".")[0]
             may_compute = formulas.get(packet) or is_dense(packet) or is_unknown_library_operator(packet)
-            if may_compute and packet not in _ONLY_CALL_ANOTHER and can_take(name) and _takes_tensors(name):
+            if may_compute and not _ONLY_CALLS_ANOTHER.match(packet) and can_take(name) and _takes_tensors(name):
                 self._taken[name] = partial(self._kernel_for, name)
                 self._interceptor.take(name, self._taken[name])
 

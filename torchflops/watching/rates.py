@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchflops.analysis.devices.hardware import Hardware
 
-TENSOR_ERROR = "on an H200's GEMMs it reads 10 to 13% too high"
+TENSOR_ERROR = "on an H200's GEMMs it reads 10 to 12% too high"
 
 
 def with_rates(activity: dict[str, float], clock_mhz: float | None, hardware: Hardware | None) -> dict[str, float]:
