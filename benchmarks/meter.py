@@ -22,10 +22,9 @@ WARM_UP, TURN = 12, 3
 
 
 def llama_step(batch, lengths):
-    """On a CPU it is so small that, as on a GPU, the time goes into calling operators."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    width, device, dtype = (1024, "cuda", torch.bfloat16) if ON_GPU else (16, "cpu", torch.float32)
+    width, device, dtype = 1024, "cuda", torch.bfloat16
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 4, "num_attention_heads": 8}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=8 * width, use_cache=False, **sizes)).to(device, dtype)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
@@ -47,11 +46,7 @@ CASES = {
     "new shapes, launch-bound": lambda: llama_step(1, range(256, 256 + WARM_UP + STEPS)),
 }
 if not ON_GPU:
-    CASES = {
-        "49 tiny modules": training_step,
-        "a tiny Llama": lambda: llama_step(1, [16]),
-        "a tiny Llama, new shapes": lambda: llama_step(1, range(2, 2 + WARM_UP + STEPS)),
-    }
+    CASES = {"49 tiny modules": training_step}
 
 
 def player(orders):
