@@ -185,6 +185,22 @@ def test_it_changes_no_result_and_leaves_nothing_behind():
     assert state() == before
 
 
+def test_weights_can_still_be_swapped():
+    model = mlp()
+    with Meter():
+        model(torch.ones(8, WIDTH))
+        torch.utils.swap_tensors(model[0][0].weight, nn.Parameter(torch.zeros(WIDTH, WIDTH)))
+    assert not model[0][0].weight.any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_layer_may_be_scripted():
+    model = mlp()
+    model[1][0] = torch.jit.script(model[1][0])
+    train = trainer_of(model)
+    assert counts(lambda _: train(), 20) == [training_flops(8)] * 20
+
+
 def test_an_operator_without_a_formula_gives_a_null_until_it_has_one():
     @torch.library.custom_op("metered::slow", mutates_args=())
     def slow(x: torch.Tensor) -> torch.Tensor:

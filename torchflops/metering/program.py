@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import ref
@@ -26,14 +25,19 @@ from torchflops.metering.log import BETWEEN, Graph, Segment
 from torchflops.metering.tokens import tokens_in
 
 _UNSEEN_GRAPH = "a CUDA graph was captured before the meter started; start the meter first"
-_MOST_MODELS = _MOST_WEIGHTS = 4096
+_MOST_MODELS = 4096
 _UPDATED = Segment("updated")
 
 
 class _Model(NamedTuple):
     module: ref[nn.Module]
     has_weights: bool
-    weights: list[ref[Parameter]]
+    layers: list[ref[nn.Module]]
+    """Those with weights. A weight itself must have no weak reference, or torch refuses to swap it."""
+
+    def weights(self) -> list[Tensor]:
+        found = [each for layer in self.layers if (alive := layer()) is not None for each in alive._parameters.values()]
+        return [each for each in found if each is not None]
 
 
 class Program:
@@ -48,8 +52,8 @@ class Program:
         self._journal, self._steps, self._on_backward, self._on_return = journal, steps, on_backward, on_return
         self._observer = observer = journal.observer
         self._models: dict[int, _Model] = {}
-        self._called: dict[int, list[ref[Parameter]]] = {}
-        """The weights of the models that have run since the last backward pass."""
+        self._called: dict[int, _Model] = {}
+        """The models that have run since the last backward pass."""
         self._compiled_was_outermost = False
         self._outermost = Ending(observer, self._after_outermost)
         eager.watch(observer, self._on_compiled_call, self._after_compiled_call)
@@ -67,7 +71,7 @@ class Program:
                 if not nesting.inside and self._steps.is_outermost():
                     return self._on_outermost(module, args, kwargs)
                 if weights := module._parameters:
-                    weight = weights.get("weight")
+                    weight = weights["weight"] if "weight" in weights else None  # noqa: SIM401 (TorchScript has no get)
                     layer = id(module) + (weight.numel() if type(weight) is Parameter else 0)
                     if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
                         journal.note((layer, args[0].numel()))
@@ -87,9 +91,9 @@ class Program:
             steps.on_weightless(module, inputs)
             return None
         steps.on_model(module, inputs)
-        self._called[id(module)] = model.weights
+        self._called[id(module)] = model
         with DisableTorchFunction():
-            trained = [getattr(each(), "requires_grad", None) for each in model.weights]
+            trained = [each.requires_grad for each in model.weights()]
         self._begin("module", id(module), args, kwargs, module.training, trained)
         steps.nesting.inside = True
         return self._outermost
@@ -97,8 +101,8 @@ class Program:
     def _learn(self, module: nn.Module) -> _Model:
         if len(self._models) > _MOST_MODELS:
             self._models, self._called = {}, {}
-        weights = list(map(ref, islice(module.parameters(), _MOST_WEIGHTS)))
-        model = self._models[id(module)] = _Model(ref(module), has_any_weights(module), weights)
+        layers = [ref(each) for each in module.modules() if each._parameters]
+        model = self._models[id(module)] = _Model(ref(module), has_any_weights(module), layers)
         return model
 
     def _begin(self, kind: Any, callee: int, args: tuple[Any, ...], kwargs: dict[str, Any], *more: object) -> None:
@@ -158,9 +162,7 @@ class Program:
         """As one number. A loss that takes another head of the model shows nowhere else."""
         called, self._called = self._called, {}
         with DisableTorchFunction():
-            return hash(
-                tuple([getattr(each(), "grad", None) is None for weights in called.values() for each in weights])
-            )
+            return hash(tuple([w.is_leaf and w.grad is None for each in called.values() for w in each.weights()]))
 
     def _on_capture(self, capture: ExitStack) -> Graph:
         capture.enter_context(self._journal.capturing(graph := Graph()))
