@@ -15,16 +15,23 @@ from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output
 
 DEFAULT_LAUNCHES = 200
+ProgramArgument = Annotated[
+    list[str],
+    typer.Argument(metavar="PROGRAM [ARGS]...", help="A script or a command. Everything after it is its own."),
+]
+ModuleOption = Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")]
+StepsFromOption = Annotated[
+    str | None,
+    typer.Option(metavar="optimizer|module", help="What marks a step.  [default: the optimizer, if the model has one]"),
+]
+QuietOption = Annotated[bool, typer.Option("--quiet", help="Say nothing but warnings.")]
 
 
 def record(
     context: typer.Context,
-    program: Annotated[
-        list[str],
-        typer.Argument(metavar="PROGRAM [ARGS]...", help="A script or a command. Everything after it is its own."),
-    ],
+    program: ProgramArgument,
     output: TraceOutput = None,
-    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    module: ModuleOption = False,
     skip: Annotated[
         int, typer.Option(min=0, help="Steps to leave out first; they give the step time without the profiler.")
     ] = 0,
@@ -34,14 +41,9 @@ def record(
     max_ops: Annotated[
         int, typer.Option(min=0, help="Save and stop after about this many operator calls; 0 never does.")
     ] = DEFAULT_MAX_OPS,
-    steps_from: Annotated[
-        str | None,
-        typer.Option(
-            metavar="optimizer|module", help="What marks a step.  [default: the optimizer, if the model has one]"
-        ),
-    ] = None,
+    steps_from: StepsFromOption = None,
     force: ForceOption = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Say nothing but warnings.")] = False,
+    quiet: QuietOption = False,
 ) -> None:
     """Run a Python script, a module or a launcher, unchanged, and save a trace of each process that computes."""
     from torchflops.capture.processes.command import become, command_for

@@ -6,31 +6,24 @@ from typing import Annotated
 
 import typer
 
+from torchflops.cli.capture import ModuleOption, ProgramArgument, QuietOption, StepsFromOption
 from torchflops.cli.terminal import HardwareOption
 from torchflops.errors import TorchflopsError
 
 
 def meter(
     context: typer.Context,
-    program: Annotated[
-        list[str],
-        typer.Argument(metavar="PROGRAM [ARGS]...", help="A script or a command. Everything after it is its own."),
-    ],
+    program: ProgramArgument,
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="PATH", help="The CSV to append to, or a folder for each rank's.")
     ] = "steps.csv",
-    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    steps_from: Annotated[
-        str | None,
-        typer.Option(
-            metavar="optimizer|module", help="What marks a step.  [default: the optimizer, if the model has one]"
-        ),
-    ] = None,
+    module: ModuleOption = False,
+    steps_from: StepsFromOption = None,
     hardware: HardwareOption = None,
     mfu_peak: Annotated[
         str | None, typer.Option(metavar="PRECISION|TFLOPS", help="MFU's peak.  [default: dense 16-bit tensor]")
     ] = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Say nothing but warnings.")] = False,
+    quiet: QuietOption = False,
 ) -> None:
     """Run a Python script, a module or a launcher, unchanged, and log every step's TFLOP/s and MFU."""
     from torchflops.analysis.devices.choice import choose_hardware

@@ -77,14 +77,14 @@ def withdrawn(row: Row) -> Row:
     return row | rates(None, time_ns, row["tokens"], row["mfu_peak_tflops"], "unknown") | {"mfu_withheld": STALE}
 
 
-def together(rows: list[Row], side_by_side: bool = False) -> Row:
-    """All work over all time: of one rank's steps in turn, or of one step on all ranks."""
+def together(rows: list[Row]) -> Row:
+    """One step on all ranks. It takes as long as the slowest."""
 
     def total(name: str, combine: Any = sum) -> Any:
         return None if any(row[name] is None for row in rows) else combine(row[name] for row in rows)
 
-    time_us = total("step_us", max if side_by_side else sum)
-    peak = total("mfu_peak_tflops", sum if side_by_side else max)
+    time_us = total("step_us", max)
+    peak = total("mfu_peak_tflops")
     basis = max((row["flops_basis"] for row in rows), key=BASES.index)
     found = rates(total("model_flops"), time_us and 1000 * time_us, total("tokens"), peak, basis)
     withheld = next((row["mfu_withheld"] for row in rows if row["mfu_withheld"]), None)

@@ -135,7 +135,7 @@ class Meter:
         if dist.is_available() and dist.is_initialized():
             dist.all_gather_object(ranks := [own] * dist.get_world_size(group), own, group)
         shared = [step for step in own if all(step in each for each in ranks)]
-        return together([each[shared[-1]] for each in ranks], side_by_side=True) if shared else {}
+        return together([each[shared[-1]] for each in ranks]) if shared else {}
 
     def _close(self, wait_s: float) -> None:
         if self._run and self._is_running:
