@@ -47,6 +47,7 @@ def options(arguments=None):
     parser.add_argument("--tiny", action="store_true", default=not torch.cuda.is_available())
     parser.add_argument("--vocabulary", type=int, default=32768)
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--compile", action="store_true")
     args = parser.parse_args(arguments)
     args.device = "cuda" if torch.cuda.is_available() else "cpu"
     args.layers, args.width, args.batch, args.length = (2, 128, 2, 32) if args.tiny else (8, 1024, 8, 1024)
@@ -57,6 +58,7 @@ def options(arguments=None):
 def training_step(args):
     torch.backends.cuda.matmul.allow_tf32 = args.precision == "tf32"
     model = GPT(args.layers, args.width, args.vocabulary).to(args.device)
+    model = torch.compile(model) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     tokens = torch.randint(args.vocabulary, (args.batch, args.length + 1), device=args.device)
 

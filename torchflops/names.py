@@ -44,3 +44,7 @@ def declared_count(value: float) -> int:
     if (count := round(value) if isinstance(value, float) else operator.index(value)) < 0:
         raise ValueError(f"it returned {count}")
     return count
+
+
+PLUMBING = frozenset(("torch", "torchflops", "functorch", "triton", "einops", "opt_einsum"))
+"""Packages whose lines are neither the user's nor a model's."""

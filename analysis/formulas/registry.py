@@ -161,7 +161,7 @@ def _if_readable(work: Callable[[], Work], category: Category | None) -> Work:
 
 
 def _declared(
-    flops: int = 0, bytes: int | None = None, precision: Precision | None = None, unit: Unit | None = None
+    flops: int = 0, bytes: int | None = None, precision: Precision | None = None, unit: Unit | None = None, **_: object
 ) -> Work:
     size = None if bytes is None else operator.index(bytes)
     return Work(operator.index(flops), "declared", category="other", bytes=size, precision=precision, unit=unit)

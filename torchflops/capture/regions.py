@@ -32,7 +32,9 @@ def region(
     )
     on_work()
     if torch := sys.modules.get("torch"):
-        with torch.profiler.record_function(label), ExitStack() as spans:
+        from torchflops.capture.lines import with_line
+
+        with torch.profiler.record_function(with_line(label, sys._getframe())), ExitStack() as spans:
             for follower in followers:
                 spans.enter_context(follower(str(name), _amount("flops", flops)))
             yield

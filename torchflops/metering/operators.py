@@ -16,7 +16,7 @@ from torchflops.analysis.formulas.declared import registered_formulas
 from torchflops.capture.data.arguments import DEPEND_ON_DATA, read_arguments
 from torchflops.capture.dense import is_dense
 from torchflops.capture.observers.compiler import EagerOnly
-from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, handle_of, later_keys
+from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, handle_of, later_keys, takes_tensors
 from torchflops.capture.observers.observer import Span, never_compiled
 from torchflops.metering.attention import GRADIENTS, is_gradient
 from torchflops.metering.calls import Call, Calls, call_of, device_of, signature
@@ -76,7 +76,7 @@ class Operators:
         for name in names - self._taken.keys():
             packet = name.partition(".")[0]
             may_compute = formulas.get(packet) or is_dense(packet) or is_unknown_library_operator(packet)
-            if may_compute and not _ONLY_CALLS_ANOTHER.match(packet) and can_take(name) and _takes_tensors(name):
+            if may_compute and not _ONLY_CALLS_ANOTHER.match(packet) and can_take(name) and takes_tensors(name):
                 self._taken[name] = partial(self._kernel_for, name)
                 self._interceptor.take(name, self._taken[name])
 
@@ -153,11 +153,6 @@ class Operators:
         """An operator may hand products to its pool, whose threads have no Python frames and no backward pass."""
         journal = self._journal
         return journal.is_ignored() or bool(journal.owners and _current_graph_task_id() == -1 and not programs_frame())
-
-
-def _takes_tensors(name: str) -> bool:
-    """torch may want any other operator's place for a kernel of its own."""
-    return any("Tensor" in str(each.type) for each in handle_of(name).schema().arguments)
 
 
 def _product_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

@@ -32,7 +32,7 @@ def only_captures(events: Events) -> Events:
     latest = np.searchsorted(events.start_ns[begins], events.start_ns, "right")
     during = events.start_ns <= np.append(-(2**63), ends)[latest]
     names = events.category.isin("capture") | (events.category.isin("label") & events.name.test(SIZE_LABEL.match))
-    return events[(during & events.category.isin("op", "runtime", "module", "region", "data")) | names]
+    return events[(during & events.category.isin("op", "runtime", "module", "line", "region", "data")) | names]
 
 
 def with_captures(trace: Trace, captures: Sequence[Trace]) -> Trace:

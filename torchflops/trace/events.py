@@ -19,6 +19,7 @@ EventCategory = Literal[
     "label",
     "python",
     "module",
+    "line",
     "step",
     "evaluation",
     "step_start",

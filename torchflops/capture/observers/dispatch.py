@@ -47,6 +47,11 @@ def can_take(name: str) -> bool:
     )
 
 
+def takes_tensors(name: str) -> bool:
+    """torch may want any other operator's place for a kernel of its own."""
+    return any("Tensor" in str(each.type) for each in handle_of(name).schema().arguments)
+
+
 class Interceptor:
     def __init__(self, observer: Observer) -> None:
         self._taken: dict[str, Wrapper] = {}

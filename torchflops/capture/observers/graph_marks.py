@@ -1,6 +1,7 @@
 """Marks each CUDA graph's capture and replays with its number, since a replay has no operators of its own."""
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from torch.autograd import profiler
 
 from torchflops.capture.data.readings import Deferred, Readings
+from torchflops.capture.lines import mark_line
 from torchflops.capture.marks import mark
 from torchflops.capture.observers.budget import Budget
 from torchflops.capture.observers.graphs import follow_graphs
@@ -54,6 +56,7 @@ def watch_graphs(
         if not profiler._is_profiler_enabled:
             return None
         known, span = known or _Graph(), ExitStack()
+        mark_line(sys._getframe())
         span.enter_context(mark("replay", known.name))
         budget.replayed += known.kernels
         read(known.read_before)

@@ -3,6 +3,7 @@
 Global forward hooks would be simpler, but compiled code guards on them, so adding one recompiles it.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,14 @@ import torch
 from torch import nn
 from torch.autograd import profiler
 
+from torchflops.capture.lines import mark_line, with_line
+from torchflops.capture.observers.callers import Callers
 from torchflops.capture.observers.compiler import EagerOnly, own_code
 from torchflops.capture.observers.observer import Observer, Span
 from torchflops.capture.steps.finder import StepFinder
 from torchflops.capture.steps.module_names import ModuleNames
+
+_SEQUENTIAL = nn.Sequential.forward.__code__
 
 
 def _module_call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,11 +41,17 @@ def follow_modules(observer: Observer, eager: EagerOnly, observe: Callable[..., 
 
 
 def watch_modules(
-    observer: Observer, eager: EagerOnly, steps: StepFinder, on_work: Callable[[], None], has_begun: Callable[[], bool]
+    observer: Observer,
+    eager: EagerOnly,
+    steps: StepFinder,
+    callers: Callers,
+    on_work: Callable[[], None],
+    has_begun: Callable[[], bool],
 ) -> None:
     new_mark, add_input = torch._C._profiler._RecordFunctionFast, steps.workload.add_input
     names, nesting = ModuleNames(steps.census), steps.nesting
     known, on_return = names.known, observer.guarded(steps.evaluations.on_return)
+    after_pass = observer.guarded(callers.on_return)
 
     class Outermost:
         def __init__(self, mark: Span | None) -> None:
@@ -55,21 +66,29 @@ def watch_modules(
             nesting.inside = False
             if self._mark:
                 self._mark.__exit__(*error)
+            after_pass()
             on_return()
 
     def observe(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Span | None:
         try:
             entry = known.get(id(module))
-            _, marker, has_weights = entry if entry and entry[0]() is module else names.learn(module)
+            _, marker, has_weights, has_line = entry if entry and entry[0]() is module else names.learn(module)
             if (outermost := not nesting.inside) and steps.is_outermost():
                 if has_weights:
                     on_work()
                     steps.on_model(module, [*args, *kwargs.values()])
+                    callers.on_model(module)
                 elif has_begun():
                     steps.on_weightless(module, [*args, *kwargs.values()])
             elif args:
                 add_input(args[0])
-            mark = new_mark(marker) if profiler._is_profiler_enabled and observer.active else None
+            mark = None
+            if profiler._is_profiler_enabled and observer.active:
+                caller = sys._getframe(1).f_back
+                if outermost:
+                    mark_line(caller)
+                in_known_place = has_line or (caller and caller.f_code is _SEQUENTIAL and not outermost)
+                mark = new_mark(marker if in_known_place else with_line(marker, caller))
             return Outermost(mark) if outermost else mark
         except Exception as error:
             observer.step_aside(error)

@@ -1,5 +1,6 @@
 """Every observer of a recording, with what the trace lacks without it."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -9,8 +10,10 @@ from torch.autograd import profiler
 
 from torchflops.capture.data.block_masks import BlockMasks
 from torchflops.capture.data.readings import Readings
+from torchflops.capture.lines import mark_line
 from torchflops.capture.observers.arguments import watch_operators
 from torchflops.capture.observers.budget import Budget
+from torchflops.capture.observers.callers import Callers
 from torchflops.capture.observers.compiler import EagerOnly
 from torchflops.capture.observers.cpp_kernels import watch_cpp_kernels
 from torchflops.capture.observers.exits import watch_exits
@@ -28,6 +31,7 @@ from torchflops.capture.observers.triton_kernels import watch_triton_kernels
 from torchflops.capture.steps.finder import StepFinder
 
 _DATA_LOSS = "Masks and offsets were not read, so some counts are upper bounds"
+_LINE_LOSS = "Operators have only their module's line"
 
 
 class Observers:
@@ -37,6 +41,7 @@ class Observers:
         self._notes, self._intercepting = notes, list[Observer]()
         self.rank_and_world: tuple[int, int] | None = None
         self._signals, self._thread_ids = Signals(), set[int | None]()
+        self._callers = Callers()
         self._all: list[Observer] = []
 
         def observer(loss: str) -> Observer:
@@ -81,11 +86,18 @@ class Observers:
                 steps.on_compiled_call(function, [*given.get("args", ()), *given.get("kwargs", {}).values()])
             elif not has_begun():
                 on_work()
+            self._callers.on_compiled_call()
+            mark_line(frame)
+
+        def on_optimizer(optimizer: Any) -> None:
+            mark_line(sys._getframe())
+            self._callers.on_optimizer()
+            steps.on_optimizer(optimizer)
 
         eager = EagerOnly()
         self._compiler.attach(eager.watch, on_compiled_call, steps.evaluations.on_return)
-        self._modules.attach(watch_modules, eager, steps, on_work, has_begun)
-        self._optimizers.attach(watch_optimizers, eager, steps.on_optimizer)
+        self._modules.attach(watch_modules, eager, steps, self._callers, on_work, has_begun)
+        self._optimizers.attach(watch_optimizers, eager, on_optimizer)
         self._graphs.attach(watch_graphs, steps, self.budget, self._data, self.readings, profile_capture)
         self._triton.attach(
             watch_triton, self._data.guarded(BlockMasks(self.readings, lambda: steps.series.number).on_kernel)
@@ -107,6 +119,7 @@ class Observers:
             self._intercepting.pop().detach()
         if wanted and not self.first_work.active:
             self._intercepting.append(Observer(_DATA_LOSS, self._notes).attach(watch_operators, self.readings))
+            self._intercepting.append(Observer(_LINE_LOSS, self._notes).attach(self._callers.watch))
 
     def watch_exits(self, save: Callable[[str | None], None]) -> None:
         self._exits.attach(watch_exits, save)

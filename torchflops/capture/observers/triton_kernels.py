@@ -12,7 +12,7 @@ import torch
 from torch.autograd import profiler
 
 from torchflops import markers
-from torchflops.capture.marks import mark
+from torchflops.capture.lines import with_line
 from torchflops.capture.observers.observer import Observer, Span
 from torchflops.capture.steps.census import live_objects
 
@@ -29,7 +29,8 @@ def watch_triton_kernels(observer: Observer, programs: dict[str, dict[str, Any]]
         if kernel.hash not in programs:
             programs[kernel.hash] = program_of(kernel)
         launch = launch_of(kernel, args) | _declared(args[6])
-        return mark("op", markers.TRITON + kernel.name, program=kernel.hash, **launch)
+        marker = markers.encode("op", markers.TRITON + kernel.name, program=kernel.hash, **launch)
+        return torch._C._profiler._RecordFunctionFast(with_line(marker, sys._getframe()))
 
     follow_triton_kernels(observer, span_of, lambda: profiler._is_profiler_enabled)
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from math import prod
 from typing import Any, TypedDict
 
 from torchflops import markers
@@ -9,6 +10,7 @@ from torchflops.capture.dense import is_dense
 
 _CUSTOM_OPERATOR = re.compile(r"(?!(aten|autograd|torch|profiler|prim|_?c10d\w*|inductor|fsdp)::)\w+::\w+$|triton_tem")
 _NEVER_REWRITTEN = ("aten::", "autograd::", markers.PREFIX)
+_TAKE_LISTS, _LONGEST_EXPORTED = ("aten::_foreach_", "aten::_fused_", "aten::cat", "aten::_amp_foreach"), 30
 
 
 class Details(TypedDict):
@@ -16,10 +18,12 @@ class Details(TypedDict):
     """As they were typed: the export rewrites backslashes and other letters."""
     devices: list[tuple[int, str]]
     """Where the tensors of each operator that may do arithmetic were."""
+    lists: list[tuple[int, int]]
+    """The elements in an operator's first list of tensors, where the export leaves that out for its length."""
 
 
 def details_of(results: Any) -> Details:
-    details, pending = Details(labels=[], devices=[]), results.experimental_event_tree()
+    details, pending = Details(labels=[], devices=[], lists=[]), results.experimental_event_tree()
     may_compute = cache(lambda name: is_dense(name) or _CUSTOM_OPERATOR.match(name))
     while pending:
         node = pending.pop()
@@ -28,6 +32,10 @@ def details_of(results: Any) -> Details:
         if may_compute(name) and node.tag.name == "TorchOp":
             tensors = [each for each in node.extra_fields.inputs if hasattr(each, "storage_data_ptr")]
             details["devices"] += [(node.correlation_id, _device_of(tensors))] if tensors else []
+        elif name.startswith(_TAKE_LISTS) and node.tag.name == "TorchOp":
+            first = next(iter(node.extra_fields.inputs), None)
+            if isinstance(first, list) and len(first) > _LONGEST_EXPORTED and hasattr(first[0], "sizes"):
+                details["lists"].append((node.correlation_id, sum(prod(each.sizes) for each in first)))
         elif not name.startswith(_NEVER_REWRITTEN) and node.tag.name == "TorchOp":
             details["labels"].append((node.correlation_id, name))
     return details

@@ -30,7 +30,9 @@ def with_details(events: Events, details: Details) -> Events:
         kept = take(events.category.isin(*categories), rows, False)
         return rows[kept], Coded.of(value for _, value in pairs)[kept]
 
+    sizes = [(number, to_attributes({"list_elements": elements})) for number, elements in details["lists"]]
     return events.assign(
+        attributes=events.attributes.replace(*found(sizes, "op")),
         name=events.name.replace(*found(details["labels"], "label")).distinct(),
         tensor_device=events.tensor_device.replace(*found(details["devices"], "op")).distinct(),
     )

@@ -8,6 +8,7 @@ from torch import jit, nn
 
 from torchflops import markers
 from torchflops.capture.interruptions import raise_if_the_programs
+from torchflops.capture.lines import definition_of
 from torchflops.capture.steps.census import Census
 
 
@@ -15,6 +16,8 @@ class Known(NamedTuple):
     module: ref[nn.Module]
     marker: str
     has_weights: bool
+    has_line: bool
+    """Otherwise the marker is to get the line of each call."""
 
 
 class ModuleNames:
@@ -30,7 +33,7 @@ class ModuleNames:
         except Exception as error:  # modules override nearly everything
             raise_if_the_programs(error)
         if not self._knows(module):
-            self.known[id(module)] = Known(ref(module), markers.encode("module", type(module).__name__), False)
+            self.known[id(module)] = _known(module, type(module).__name__, False)
         return self.known[id(module)]
 
     def _knows(self, module: nn.Module) -> bool:
@@ -48,8 +51,14 @@ class ModuleNames:
         for path, each in root.named_modules():
             if not self._knows(each):
                 path = ".".join(part for part in path.split(".") if part != "_orig_mod")
-                marker = markers.encode("module", prefix + path if path else title)
-                self.known[id(each)] = Known(ref(each), marker, has_any_weights(each))
+                self.known[id(each)] = _known(each, prefix + path if path else title, has_any_weights(each))
+
+
+def _known(module: nn.Module, name: str, has_weights: bool) -> Known:
+    kind = type(vars(module).get("_modules", {}).get("_orig_mod", module))
+    line = definition_of(type(module))
+    marker = markers.encode("module", name, **{"class": kind.__name__}, **line)
+    return Known(ref(module), marker, has_weights, bool(line))
 
 
 def has_any_weights(module: nn.Module) -> bool:

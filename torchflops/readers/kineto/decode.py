@@ -47,6 +47,8 @@ class Arguments(msgspec.Struct, gc=False, omit_defaults=True):
     python_module: Any = field(default=None, name="Python module id")
     collective: Any = field(default=None, name="Collective name")
     collective_elements: Any = field(default=None, name="In msg nelems")
+    collective_results: Any = field(default=None, name="Out msg nelems")
+    collective_group: Any = field(default=None, name="Process Group Name")
     collective_ranks: Any = field(default=None, name="Group size")
     dtype: Any = None
     memory_device_type: Any = field(default=None, name="Device Type")

@@ -1,0 +1,77 @@
+"""Finds the line of the user's or the model's code that is running, and names it without anyone's home folder."""
+
+import inspect
+import os
+import re
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path, PurePath
+from types import FrameType
+from typing import Any
+
+import torch
+
+from torchflops import markers
+from torchflops.names import PLUMBING
+
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_paths: dict[str, str | None] = {}
+"""By a file's full name. None for one that is neither the user's nor a model's."""
+_markers: dict[tuple[str, str, int], str] = {}
+_LINE = markers.encode("line", "")
+
+
+def mark_line(frame: FrameType | None) -> None:
+    """Leaves a `line` event that says who is calling."""
+    if torch.autograd.profiler._is_profiler_enabled and (marker := with_line(_LINE, frame)) is not _LINE:
+        with torch._C._profiler._RecordFunctionFast(marker):
+            pass
+
+
+def with_line(marker: str, frame: FrameType | None) -> str:
+    """The marker, with the innermost line from this frame outwards, if there is one."""
+    while frame:
+        if path := _path_of(file := frame.f_code.co_filename, frame.f_globals):
+            if not (known := _markers.get(key := (marker, file, frame.f_lineno))):
+                category, name, attributes = markers.decode(marker) or ("", "", {})
+                place = _place(path, key[2], frame.f_code.co_qualname)
+                known = _markers[key] = markers.encode(category, name, **attributes | place)
+            return known
+        frame = frame.f_back
+    return marker
+
+
+def definition_of(module_type: type) -> dict[str, Any]:
+    """Where a module's `forward` begins. Nothing for torch's own modules, whose place is the line that calls them."""
+    with suppress(AttributeError, ValueError):
+        function = inspect.unwrap(inspect.getattr_static(module_type, "forward"))
+        if path := _path_of(function.__code__.co_filename, function.__globals__):
+            return _place(path, function.__code__.co_firstlineno, function.__code__.co_qualname) | {"near": True}
+    return {}
+
+
+def _place(path: str, number: int | None, function: str) -> dict[str, Any]:
+    return {"line": f"{path}:{number or 0}", "function": function.replace(".<locals>", "")}
+
+
+def _path_of(file: str, names: dict[str, Any]) -> str | None:
+    if file not in _paths:
+        _paths[file] = _shortened(file, str(names.get("__name__")), "extern_kernels" in names)
+    return _paths[file]
+
+
+def _shortened(file: str, module: str, is_generated: bool) -> str | None:
+    installed = _INSTALLED.match(file)
+    is_standard = not installed and file.startswith((_STANDARD_LIBRARY, "<frozen ", "<eval_with_key"))
+    if is_generated or is_standard or module.partition(".")[0] in PLUMBING:
+        return None
+    if installed or file.startswith("<"):
+        return PurePath(file[installed.end() if installed else 0 :]).as_posix()
+    path = Path(file)
+    with suppress(OSError, RuntimeError, ValueError):
+        if Path.cwd() not in Path.home().parents and Path.cwd().parents:
+            return Path(os.path.abspath(path)).relative_to(Path.cwd()).as_posix()
+    folders = module.count(".") + (path.name == "__init__.py")
+    return "/".join(path.parts[-1 - folders :]) if module in sys.modules else path.name
