@@ -60,12 +60,16 @@ def odd_vocabulary(applied):
 
 
 def attention(backend, shape, causal):
+    """With `causal=None`, a mask hides some keys."""
+    mask = rand(shape[0], 1, 1, shape[2]) > -1 if causal is None else None
     q, k, v = (rand(*shape).requires_grad_() for _ in range(3))
     gradient = rand(*shape)
 
     def step():
         with sdpa_kernel(backend):
-            torch.autograd.grad(F.scaled_dot_product_attention(q, k, v, is_causal=causal), (q, k, v), gradient)
+            torch.autograd.grad(
+                F.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(causal)), (q, k, v), gradient
+            )
 
     return step
 
@@ -80,6 +84,7 @@ def math_attention(applied):
     flash_128=(SDPBackend.FLASH_ATTENTION, (4, 16, 4096, 128), True),
     flash_64=(SDPBackend.FLASH_ATTENTION, (16, 16, 2048, 64), False),
     efficient_128=(SDPBackend.EFFICIENT_ATTENTION, (8, 16, 2048, 128), True),
+    efficient_masked=(SDPBackend.EFFICIENT_ATTENTION, (32, 12, 1024, 64), None),
 )
 def slow_attention(backend, shape, causal, applied):
     return attention(SDPBackend.CUDNN_ATTENTION if applied else backend, shape, causal)
@@ -112,7 +117,7 @@ def example(applied):
     return train.training_step(train.options(["--compile"] * applied))
 
 
-@case("idle", llama_graphed=(8, "reduce-overhead"))
+@case("idle", llama_2=(2, "reduce-overhead"))
 @case("unfused_chains", llama=(8, None), llama_32=(32, None))
 def llama(batch, mode, applied):
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -134,7 +139,13 @@ def encoder(config, applied):
     return training(model, autocast()(lambda: model(input_ids=tokens).last_hidden_state[:, 0].mean()))
 
 
-@case("unfused_chains", vit=("vit_base_patch16_224", {"depth": 4}), resnet=("resnet26", {}))
+@case(
+    "unfused_chains",
+    vit=("vit_base_patch16_224", {"depth": 4}),
+    resnet=("resnet26", {}),
+    convnext=("convnext_atto", {}),
+    mixer=("mixer_s16_224", {}),
+)
 def vision(name, options, applied):
     import timm
 
@@ -154,8 +165,8 @@ def large_loss(vocabulary, mixed, applied):
 
 @case("unfused_optimizer", adamw=("AdamW", {}), sgd=("SGD", {"momentum": 0.9, "weight_decay": 0.01}))
 def optimizer(name, options, applied):
-    model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(20))).cuda()
-    x, update = rand(64, 4096), getattr(torch.optim, name)(model.parameters(), 1e-5, fused=applied or None, **options)
+    model = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(6))).cuda()
+    x, update = rand(64, 8192), getattr(torch.optim, name)(model.parameters(), 1e-5, fused=applied or None, **options)
     return training(model, autocast()(lambda: model(x).float().mean()), update)
 
 
@@ -182,7 +193,7 @@ def crossed_layouts(applied):
 def power_limit(applied):
     """The limit is not ours to raise, but zeros draw too little power to reach it."""
     a, b = (rand(8192, 8192) * (not applied) for _ in range(2))
-    return lambda: [a @ b for _ in range(8)]
+    return lambda: [a @ b for _ in range(80)]
 
 
 @case("host_wait")

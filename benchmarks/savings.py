@@ -57,12 +57,14 @@ def show(name, folder):
     before, after = json.loads((folder / f"{name}.json").read_text())
     findings, kind = torchflops.analyze(folder / f"{name}.before.parquet").findings, CASES[name][0]
     place, predicted = next(
-        ((place, each.get("step_saving_us")) for place, each in enumerate(findings, 1) if each["kind"] == kind), (0, 0)
+        ((place, each["step_saving_us"]) for place, each in enumerate(findings, 1) if each["kind"] == kind), (0, 0)
     )
     repeated = any(each["kind"] == kind for each in torchflops.analyze(folder / f"{name}.after.parquet").findings)
     print(
-        f"{name:20} {kind:19} finding {place}: {before:6.0f} -> {after:6.0f} us; saved {before - after:6.0f}, predicted "
-        f"{predicted or 0:6.0f} ({(predicted or 0) / (before - after) - 1:+.0%})" + ", and advised again" * repeated
+        f"{name:20} {kind:19} finding {place}: {before:6.0f} -> {after:6.0f} us; saved {before - after:6.0f}, "
+        f"predicted {predicted or 0:6.0f} ({(predicted or 0) / (before - after) - 1:+.0%})"
+        + ", and advised again"
+        * repeated
     )
 
 

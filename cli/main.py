@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from torchflops.cli import bench, capture, meter, reports, tools, watch
+from torchflops.cli import bench, capture, derived, meter, reports, tools, watch
 from torchflops.errors import TorchflopsError, say
 
 app = typer.Typer(
@@ -24,7 +24,8 @@ app.command(context_settings=_PROGRAM_FOLLOWS)(capture.record)
 app.command(context_settings=_PROGRAM_FOLLOWS)(meter.meter)
 app.command(cls=reports.AnalyzeCommand)(reports.analyze)
 app.command()(reports.convert)
-app.command()(reports.compare)
+app.command()(derived.compare)
+app.command()(derived.project)
 app.command(context_settings=_PROGRAM_FOLLOWS)(capture.count)
 app.command(context_settings=_PROGRAM_FOLLOWS)(watch.watch)
 app.command()(tools.calc)

@@ -1,8 +1,5 @@
-"""`analyze`, `convert` and `compare`."""
+"""`analyze` and `convert`."""
 
-import os
-import re
-import runpy
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +7,23 @@ import typer
 from typer.core import TyperCommand
 
 from torchflops.cli import terminal
+from torchflops.cli.reading import (
+    TABLE_ROWS,
+    ByOption,
+    CaptureOption,
+    DepthOption,
+    FoldOption,
+    FormulasOption,
+    LabelOption,
+    ReportOutput,
+    StepOption,
+    TopOption,
+    folds,
+    is_long,
+    load_formulas,
+    read_report,
+    without_blas_threads,
+)
 from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output, timestamped, write_text
@@ -17,26 +31,6 @@ from torchflops.names import METER_VIEWS, PLOTS
 
 if TYPE_CHECKING:
     from torchflops.api import MeterReport, Report
-
-StepOption = Annotated[
-    list[str] | None, typer.Option("--step", metavar="N[-M]", help="Only these steps; a list, or repeat it.")
-]
-LabelOption = Annotated[
-    list[str] | None, typer.Option("--label", metavar="NAME", help="Only work under this label; repeat for more.")
-]
-FormulasOption = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="A Python file that calls torchflops.register_formula.")
-]
-CaptureOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="TRACE", help="Where the replayed CUDA graphs were captured: a file, folder or glob."),
-]
-ReportOutput = Annotated[
-    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here; the extension picks the format.")
-]
-
-_TABLE_ROWS = 40
-_LARGE_FILE_BYTES = 2**23
 
 
 class AnalyzeCommand(TyperCommand):
@@ -57,7 +51,9 @@ def analyze(
             metavar="TRACE...", help="Parquet, Kineto's JSON, ncu's or a meter's CSV, or a folder, glob or URL."
         ),
     ],
-    by: Annotated[str | None, typer.Option(metavar="VIEW", help="One of the views below.")] = None,
+    by: ByOption = None,
+    depth: DepthOption = None,
+    fold: FoldOption = None,
     step: StepOption = None,
     label: LabelOption = None,
     form: FormatOption = None,
@@ -68,9 +64,7 @@ def analyze(
             metavar="KIND", help=f"For -o FILE.png or .svg: {', '.join(PLOTS)}.  [default: roofline; for a meter, mfu]"
         ),
     ] = None,
-    top: Annotated[
-        int, typer.Option(min=0, help="Rows in a --by table; 0 shows all. CSV and JSON always hold all.")
-    ] = _TABLE_ROWS,
+    top: TopOption = TABLE_ROWS,
     hardware: HardwareOption = None,
     mfu_peak: Annotated[
         str | None, typer.Option(metavar="PRECISION|TFLOPS", help="MFU's reference.  [default: dense 16-bit tensor]")
@@ -82,19 +76,20 @@ def analyze(
     ] = None,
 ) -> None:
     """Report a trace's FLOP/s against the hardware's peak, and why it falls short."""
-    _without_blas_threads()
+    without_blas_threads()
     from torchflops.api import Report
 
     chosen = terminal.chosen_format(form, output, ("table", "csv", "json", "html", "plot"))
-    _check_options(traces, by, formulas)
+    view = ",".join(by) if by else None
+    _check_options(traces, view, depth, formulas)
     if by and chosen in ("html", "plot"):
         raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view, and --plot chooses a picture")
     if plot and chosen != "plot":
         raise TorchflopsError("--plot needs -o FILE.png or -o FILE.svg")
     other_inputs = [hardware or "", *(formulas or ())]
     output = output and checked_output(output, overwrite=True, inputs=[*traces, *other_inputs])
-    _load_formulas(formulas)
-    report = _report(traces, step, label, hardware, mfu_peak, scheduler, capture)
+    load_formulas(formulas)
+    report = read_report(traces, step, label, hardware, mfu_peak, scheduler, capture)
     output = output and checked_output(output, overwrite=True, inputs=report.inputs)
     if chosen == "html":
         terminal.emit([report.to_html()], output)
@@ -102,12 +97,12 @@ def analyze(
         report.plot(plot, output) if plot else report.plot(path=output)
         say(f"wrote {output}")
     elif isinstance(report, Report):
-        show_report(report, chosen, by, output, top)
+        show_report(report, chosen, view, output, top, depth, folds(fold, chosen))
     else:
-        _show_meter_report(report, chosen, by, output, top)
+        _show_meter_report(report, chosen, view, output, top)
 
 
-def _check_options(sources: list[str], view: str | None, formulas: list[Path] | None) -> None:
+def _check_options(sources: list[str], view: str | None, depth: int | None, formulas: list[Path] | None) -> None:
     """Before the reading, which may be long."""
     from torchflops.analysis.reports.views.catalogue import view_named
     from torchflops.api import refuse_trace_options
@@ -116,19 +111,25 @@ def _check_options(sources: list[str], view: str | None, formulas: list[Path] | 
     if (view or formulas) and meter_files(sources):
         from torchflops.analysis.reports.meter.views import meter_view
 
-        refuse_trace_options(formulas=formulas)
+        refuse_trace_options(formulas=formulas, depth=depth)
         meter_view(view or METER_VIEWS[0])
-    elif view:
-        view_named(view)
+    elif view is not None or depth:
+        view_named("precision" if view is None else view, depth)
 
 
 def show_report(
-    report: "Report", form: str | None, view: str | None = None, output: Path | None = None, top: int = _TABLE_ROWS
+    report: "Report",
+    form: str | None,
+    view: str | None = None,
+    output: Path | None = None,
+    top: int = TABLE_ROWS,
+    depth: int | None = None,
+    fold: bool = False,
 ) -> None:
     from torchflops.analysis.render.layout import report_blocks, view_blocks
     from torchflops.analysis.reports.views.catalogue import view_named
 
-    results, chosen = report.results, view_named(view or "precision")
+    results, chosen = report.results, view_named(view or "precision", depth, fold)
     if view:
         terminal.show(
             form, lambda: view_blocks(results, chosen, top), lambda: chosen.build(results).table, None, output
@@ -171,8 +172,8 @@ def convert(
 
     captures = trace_files(capture or [])
     path = checked_output(output or timestamped("torchflops"), overwrite=force, inputs=[trace, *captures])
-    _load_formulas(formulas)
-    with terminal.progress_bar("reading", _is_long) as progress:
+    load_formulas(formulas)
+    with terminal.progress_bar("reading", is_long) as progress:
         read = with_captures(read_trace(trace, progress=progress), read_captures(captures))
     terminal.warn(read.metadata.notes)
     if path.name.lower().endswith((".json", ".json.gz")):
@@ -185,113 +186,3 @@ def convert(
 
         write_parquet(read, path, overwrite=force)
     say(f"wrote {path}")
-
-
-def compare(
-    before: str,
-    after: str,
-    max_slowdown: Annotated[
-        float | None, typer.Option(metavar="PERCENT", help="Exit with 1 if a step's busy time grew by more.")
-    ] = None,
-    step: StepOption = None,
-    label: LabelOption = None,
-    form: FormatOption = None,
-    output: ReportOutput = None,
-    formulas: FormulasOption = None,
-) -> None:
-    """Line two runs up by operator and shape."""
-    _without_blas_threads()
-    chosen = terminal.chosen_format(form, output, ("table", "csv", "json"))
-    if max_slowdown != max_slowdown:
-        raise TorchflopsError("--max-slowdown must be a number")
-    _load_formulas(formulas)
-    reports = [_compared(trace, step, label) for trace in (before, after)]
-    output = output and checked_output(
-        output, overwrite=True, inputs=[name for report in reports for name in report.inputs]
-    )
-
-    from torchflops.analysis.render.compare_layout import comparison_blocks
-    from torchflops.analysis.reports import compare as comparing
-    from torchflops.columns import Table
-
-    runs = [report.results for report in reports]
-    if max_slowdown is not None:
-        comparing.check_comparable(*runs)
-    result = comparing.compare(*runs)
-    terminal.show(
-        chosen,
-        lambda: comparison_blocks(result),
-        lambda: Table.from_records(result["operators"], ["op"]),
-        lambda: result,
-        output,
-    )
-    if max_slowdown is not None and (result["slowdown_pct"] or 0) > max_slowdown:
-        say(
-            f"failed: busy time a {result['per']} grew by {result['slowdown_pct']:.1f}%, more than the "
-            f"{max_slowdown:g}% allowed"
-        )
-        raise typer.Exit(1)
-
-
-def _compared(trace: str, steps: list[str] | None, labels: list[str] | None) -> "Report":
-    from torchflops.api import Report
-
-    if not isinstance(report := _report([trace], steps, labels), Report):
-        raise TorchflopsError(f"compare lines up operators, and {trace} is from a meter, which sees only steps")
-    return report
-
-
-def _report(
-    traces: list[str],
-    steps: list[str] | None,
-    labels: list[str] | None,
-    hardware: str | None = None,
-    mfu_peak: str | None = None,
-    scheduler: str | None = None,
-    capture: list[str] | None = None,
-) -> "Report | MeterReport":
-    from torchflops.api import analyze
-
-    with terminal.progress_bar("reading", _is_long) as progress:
-        report = analyze(
-            traces,
-            step=_steps(steps),
-            label=labels,
-            hardware=hardware,
-            mfu_peak=mfu_peak,
-            capture=capture,
-            scheduler=scheduler,
-            progress=progress,
-        )
-    terminal.warn(report.notes)
-    return report
-
-
-def _without_blas_threads() -> None:
-    """The analysis needs no BLAS, whose threads are slow to start. Call this before NumPy loads."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
-def _is_long(total: int) -> bool:
-    """`total` is the bytes of one file, or the number of a job's files."""
-    return total > _LARGE_FILE_BYTES or 8 < total < 2**14
-
-
-def _steps(texts: list[str] | None) -> list[int]:
-    steps: list[int] = []
-    for text in ",".join(texts).split(",") if texts else ():
-        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text)
-        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
-            raise TorchflopsError(f"--step takes numbers and ranges such as 3,5-8, not {text!r}")
-        if len(span) > 10**6:
-            raise TorchflopsError(f"--step takes ranges of up to a million steps, not {text!r}")
-        steps += span
-    return steps
-
-
-def _load_formulas(files: list[Path] | None) -> None:
-    for file in files or ():
-        try:
-            runpy.run_path(str(file))
-        except Exception as error:
-            raise TorchflopsError(f"cannot load formulas from {file}: {type(error).__name__}: {error}") from error

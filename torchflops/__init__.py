@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchflops.analysis.formulas.declared import register_formula
-    from torchflops.api import MeterReport, Report, analyze
+    from torchflops.api import MeterReport, Report, analyze, compare
     from torchflops.benchmark.run import bench
     from torchflops.capture.profiles import trace_handler
     from torchflops.capture.recording import Recording, record
     from torchflops.capture.regions import region
+    from torchflops.derived import Comparison, Projection
     from torchflops.errors import TorchflopsError, TorchflopsWarning, WrongResultError
     from torchflops.metering.lightning import LightningMeter as LightningMeter
     from torchflops.metering.meter import Meter
@@ -17,8 +18,10 @@ if TYPE_CHECKING:
 
 # Without the two callbacks, which need libraries that are optional.
 __all__ = [
+    "Comparison",
     "Meter",
     "MeterReport",
+    "Projection",
     "Recording",
     "Report",
     "TorchflopsError",
@@ -26,6 +29,7 @@ __all__ = [
     "WrongResultError",
     "analyze",
     "bench",
+    "compare",
     "record",
     "region",
     "register_formula",
@@ -35,11 +39,12 @@ __all__ = [
 # Imported on first use: a recorded script must be able to set up its environment before NumPy or torch load.
 _HOMES = {
     "analysis.formulas.declared": ("register_formula",),
-    "api": ("MeterReport", "Report", "analyze"),
+    "api": ("MeterReport", "Report", "analyze", "compare"),
     "benchmark.run": ("bench",),
     "capture.profiles": ("trace_handler",),
     "capture.recording": ("Recording", "record"),
     "capture.regions": ("region",),
+    "derived": ("Comparison", "Projection"),
     "errors": ("TorchflopsError", "TorchflopsWarning", "WrongResultError"),
     "metering.lightning": ("LightningMeter",),
     "metering.meter": ("Meter",),

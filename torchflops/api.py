@@ -1,4 +1,4 @@
-"""`analyze`, and the reports that it returns."""
+"""`analyze` and `compare`, and the reports that the first returns."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torchflops.analysis.metrics.sources import ManyFiles, OneTrace, Source
 from torchflops.analysis.render.export import to_frame
 from torchflops.analysis.render.layout import report_blocks
 from torchflops.analysis.render.text import as_text
-from torchflops.analysis.reports.findings import RankedFinding
+from torchflops.analysis.reports.findings.ranking import RankedFinding
 from torchflops.analysis.reports.records import Summary
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.catalogue import view_named
@@ -35,9 +35,11 @@ if TYPE_CHECKING:
 
     from torchflops.analysis.reports.meter.records import MeterSummary
     from torchflops.analysis.reports.meter.results import MeterResults
+    from torchflops.derived import Comparison, Projection
 
 Steps = int | Iterable[int] | None
 Labels = str | Iterable[str] | None
+Views = str | Sequence[str]
 _PATHS = (str, os.PathLike, list, tuple)
 
 
@@ -72,6 +74,28 @@ def analyze(
 
     peak = chosen_peak(None if hardware is None else choose_hardware(hardware), ReferencePeak.of(mfu_peak))
     return MeterReport(MeterResults(read_job(metered, progress), peak, Selection.of(step, None).steps), metered)
+
+
+def compare(before: Any, after: Any, *, step: Steps = None, label: Labels = None) -> Comparison:
+    """Lines two runs up. Each is a `Report`, or anything that `analyze` takes."""
+    from torchflops.analysis.reports.compare.runs import TwoRuns
+    from torchflops.derived import Comparison
+
+    reports = (
+        each.narrowed(step=step, label=label)
+        if isinstance(each, Report | MeterReport)
+        else analyze(each, step=step, label=label)
+        for each in (before, after)
+    )
+    return Comparison(TwoRuns(*(of_a_trace(each, "compare").results for each in reports)))
+
+
+def of_a_trace(report: Report | MeterReport, command: str) -> Report:
+    if isinstance(report, MeterReport):
+        raise TorchflopsError(
+            f"{command} needs operators, and {report.inputs[0]} is from a meter, which sees only steps"
+        )
+    return report
 
 
 def refuse_trace_options(**options: object) -> None:
@@ -130,10 +154,14 @@ class Report:
         self.results = results
         self.inputs = [name for name in inputs if name not in results.job.foreign]
 
-    def by(self, view: str, *, step: Steps = None, label: Labels = None) -> pd.DataFrame:
-        """A view as a DataFrame: `precision`, `op`, `shape`, `kernel`, `launch`, `label`, `module`, `step`, ..."""
+    def by(
+        self, view: Views, *, depth: int | None = None, fold: bool = False, step: Steps = None, label: Labels = None
+    ) -> pd.DataFrame:
+        """A view as a DataFrame: `precision`, `op`, `shape`, `module`, `line`, `step`, ..., or a list to combine.
 
-        return to_frame(view_named(view).build(self.results.narrowed(Selection.of(step, label))))
+        `depth` rolls modules up to so many parts of their paths, and `fold` gives repeated layers one row.
+        """
+        return to_frame(view_named(view, depth, fold).build(self.results.narrowed(Selection.of(step, label))))
 
     def narrowed(self, *, step: Steps = None, label: Labels = None) -> Report:
         """The report on some steps or labels."""
@@ -153,6 +181,13 @@ class Report:
     def findings(self) -> list[RankedFinding]:
         """What to change, with the largest estimated saving first."""
         return list(self.summary["findings"])
+
+    def project(self, to: StrPath) -> Projection:
+        """An estimate for another GPU: one that `torchflops devices` lists, or a device file."""
+        from torchflops.analysis.reports.projection import Elsewhere
+        from torchflops.derived import Projection
+
+        return Projection(Elsewhere(self.results, choose_hardware(to)))
 
     def plot(self, kind: str = "roofline", path: StrPath | None = None) -> Figure:
         """A matplotlib figure: `roofline`, `sizes`, `units`, `threads` or `time`. Also saved if `path` is given."""

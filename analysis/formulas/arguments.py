@@ -85,6 +85,10 @@ def parse_arguments(dims: str, types: str | None, values: str | None, strides: s
     )
 
 
+def itemsize_of(cpp_type: str) -> int:
+    return _DTYPES[cpp_type][1] if cpp_type in _DTYPES else 0
+
+
 def tensors_in(arguments: list[Any]) -> list[Tensor]:
     return [argument for argument in arguments if isinstance(argument, Tensor)]
 

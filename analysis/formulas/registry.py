@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torchflops.analysis.formulas import reasons
 from torchflops.analysis.formulas.arguments import NotRecordedError, parse_arguments, tensors_in
 from torchflops.analysis.formulas.classes import may_do_arithmetic
-from torchflops.analysis.formulas.traffic import memory_traffic
+from torchflops.analysis.formulas.traffic import elements_in_list, memory_traffic
 from torchflops.analysis.formulas.work import Category, Work, shape_text, unknown
 from torchflops.names import Precision, Unit
 from torchflops.trace.events import from_attributes
@@ -120,7 +120,7 @@ def work_of(
         arguments = parse_arguments(dims or "[]", types, values, strides)
         call = _with_data(Call(name, arguments, from_attributes(attributes), from_attributes(data), lengths))
         tensors = [tensor for tensor in tensors_in(arguments) if tensor.shape]
-        found = _applied(known, call) if known else Work(bytes=memory_traffic(name, call.arguments))
+        found = _applied(known, call) if known else _memory_bound(call)
         return found._replace(
             shape=found.shape or shape_text(*(tensor.shape for tensor in tensors[:4])) or None,
             dtype=found.dtype or (tensors[0].dtype if tensors else None),
@@ -132,6 +132,11 @@ def work_of(
 def work_of_call(known: Formula, call: Call) -> Work:
     """For a call whose arguments were seen, not read from a trace."""
     return _if_readable(lambda: _applied(known, _with_data(call)), known.category)
+
+
+def _memory_bound(call: Call) -> Work:
+    elements = elements_in_list(call.arguments, call.attributes)
+    return Work(bytes=memory_traffic(call.name, call.arguments), elements=elements and operator.index(elements))
 
 
 def _applied(known: Formula, call: Call) -> Work:

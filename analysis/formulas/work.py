@@ -36,6 +36,8 @@ class Work(NamedTuple):
     epilogue_flops: int = 0
     recomputed_flops: int = 0
     bytes: int | None = None
+    elements: int | None = None
+    """In a list of tensors, whose type only the kernel's name tells."""
     shape: str | None = None
     dtype: str | None = None
     gemm: Gemm | None = None

@@ -69,7 +69,12 @@ def with_times(table: Launches) -> Launches:
     priority = table.category.map(lambda each: _PRIORITY.get(each, _COMPUTE_PRIORITY)).array(np.int8)
     devices = Groups.of(table.device_index, table.device).ids
     waits = idle_before(table.start_ns, duration, devices)
+    bandwidth = table.device.map(lambda device: (device.hardware and device.hardware.bandwidth_gbs) or np.inf)
+    streaming_ns = table.bytes / bandwidth.array(float) * ~table.is_host_copy
     return table.assign(
+        streaming_ns=streaming_ns,
+        streamed_ns=duration * (streaming_ns > 0),
+        stepped_ns=duration * ~table.step.isin(None),
         peak=peak,
         busy_ns=busy_shares(table.start_ns, duration, devices, priority),
         launch_wait_ns=waits * (waits < _STALL_NS),

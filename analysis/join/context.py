@@ -8,9 +8,9 @@ import numpy as np
 
 from torchflops.analysis.join.forwards import ForwardOperators
 from torchflops.analysis.join.phases import updates_weights
-from torchflops.analysis.join.tables import PHASES, Phase
+from torchflops.analysis.join.tables import CONSTRUCTS, PHASES, Construct, Phase
 from torchflops.columns import NONE, Array, Coded, Groups, indices, take
-from torchflops.trace.events import Events
+from torchflops.trace.events import Events, from_attributes
 from torchflops.trace.spans import Spans
 
 BACKWARD_NODE = re.compile(r"autograd::engine::evaluate_function")
@@ -18,6 +18,9 @@ _TORCHS_OWN_LABEL = re.compile(
     r"ProfilerStep[#*]|gloo:|## Call CompiledFxGraph|Torch-Compiled Region|.*\(dynamo_timed\)$"
 )
 _MODULE_FRAME = "nn.Module: "
+_COMPILED = re.compile(r"Torch-Compiled Region|## Call CompiledFxGraph|CompiledFunction|triton_(poi|red|per|tem|for)_")
+_AUTOCASTS = re.compile(r"aten::(linear|conv\w*d|matmul|b?mm|addmm|einsum|scaled_dot\w*|(layer|group)_norm)$")
+_LOSS = re.compile(r"aten::(\w*(_loss|cross_entropy)(_nd|2d|_with_logits)?|kl_div|log_softmax)$")
 
 
 class Context:
@@ -71,12 +74,36 @@ class Context:
         label[waiting] = spans.at(events.start_ns[rows[waiting]], threads)
         return _paths(events.name, spans, label)
 
-    def module(self, rows: Array) -> Coded[str | None]:
-        module = self.owner(self._modules, rows)
-        if self._events.category.isin("module").any():
-            return self._events.name.take(module, None)
-        frames = _paths(self._events.name, self._modules, module)
-        return frames.map(lambda path: ".".join(name.removeprefix(_MODULE_FRAME) for name in path) or None)
+    def module(self, rows: Array) -> tuple[Coded[str | None], Coded[str | None]]:
+        """Its path and its class."""
+        events, module = self._events, self.owner(self._modules, rows)
+        if events.category.isin("module").any():
+            return events.name.take(module, None), events.attributes.take(module, None).map(_class_of_mark)
+        frames = _paths(events.name, self._modules, module)
+        return (
+            frames.map(lambda path: ".".join(name.removeprefix(_MODULE_FRAME) for name in path) or None),
+            frames.map(lambda path: path[-1].removeprefix(_MODULE_FRAME).rpartition("_")[0] if path else None),
+        )
+
+    def construct(self, rows: Array, host_calls: Array) -> Coded[Construct | None]:
+        events = self._events
+        compiled = Spans(events, events.name.test(_COMPILED.match))
+        casts = Spans(events, events.name.isin("aten::to", "aten::_to_copy", "aten::type_as"))
+        cast = casts.around(rows)
+        choices = [
+            (compiled.around(rows) != NONE) | (compiled.around(host_calls) != NONE),
+            self.owner(Spans(events, events.name.test(_LOSS.match)), rows) != NONE,
+            events.name.take(self._nodes.around(rows), "").test(lambda name: name.endswith("AccumulateGrad")),
+            Spans(events, events.name.test(_AUTOCASTS.match)).around(self.forward_or_self(cast)) != NONE,
+            cast != NONE,
+        ]
+        return Coded(np.select(choices, range(len(CONSTRUCTS)), len(CONSTRUCTS)), [*CONSTRUCTS, None])
+
+    def forward_or_self(self, rows: Array) -> Array:
+        found, node = rows.copy(), self._nodes.around(rows)
+        forward = self.forward_of(node[in_backward := indices(node != NONE)])
+        found[in_backward[forward != NONE]] = forward[forward != NONE]
+        return found
 
     def owner(self, spans: Spans, rows: Array) -> Array:
         """The span around each event. A backward launch belongs to the span whose forward it differentiates."""
@@ -107,6 +134,10 @@ class Context:
     @cached_property
     def _forwards(self) -> ForwardOperators:
         return ForwardOperators(self._events, indices(self._differentiable), self._nodes)
+
+
+def _class_of_mark(text: str | None) -> str | None:
+    return str(name) if (name := from_attributes(text).get("class")) else None
 
 
 def _paths(names: Coded[str], spans: Spans, innermost: Array) -> Coded[tuple[str, ...]]:

@@ -4,15 +4,15 @@ import numpy as np
 
 from torchflops.analysis.devices.hardware import Device
 from torchflops.analysis.join.samples import Sample
-from torchflops.analysis.join.tables import Launches, Ledger
-from torchflops.columns import Array, apply
+from torchflops.analysis.join.tables import Launches
+from torchflops.columns import apply
 
 
 def with_gap(launches: Launches) -> Launches:
     """Takes each rated kernel from its time at peak up to its real time, one cause after another."""
     duration = launches.rated_ns.astype(float)
     ideal = np.minimum(launches.ideal_ns, duration)
-    floor = np.clip(memory_time_ns(launches), ideal, duration)
+    floor = np.clip(launches.streaming_ns, ideal, duration)
     speed = apply(_clock_fraction, launches.sample, launches.device, launches.unit, launches.precision).array(float)
     at_rated_clock = np.where(floor > ideal, duration, np.maximum(duration * speed, floor))
     padding = np.maximum(launches.executed_flops.astype(float), 1) / np.maximum(launches.flops.astype(float), 1)
@@ -24,13 +24,6 @@ def with_gap(launches: Launches) -> Launches:
         padding_ns=padded - floor,
         wave_ns=in_waves - padded,
     )
-
-
-def memory_time_ns(table: Ledger) -> Array:
-    """What the rows' bytes take at the device's bandwidth; 0 where either is unknown."""
-    bandwidth = table.device.map(lambda device: (device.hardware and device.hardware.bandwidth_gbs) or np.inf)
-    time: Array = table.bytes / bandwidth.array(float)
-    return time
 
 
 def _clock_fraction(sample: Sample | None, device: Device, unit: str, precision: str) -> float:

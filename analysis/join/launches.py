@@ -14,11 +14,15 @@ from torchflops.analysis.formulas.work import Work
 from torchflops.analysis.join import amounts
 from torchflops.analysis.join.attribution import Attribution, attribute
 from torchflops.analysis.join.bench import measured_only
+from torchflops.analysis.join.bytes import with_inferred_bytes
+from torchflops.analysis.join.chains import fusable_ns
+from torchflops.analysis.join.collectives import collectives
 from torchflops.analysis.join.context import Context
 from torchflops.analysis.join.corrections import corrected, untimed_kernels
 from torchflops.analysis.join.counters import readings
 from torchflops.analysis.join.engines import batches
 from torchflops.analysis.join.gap import with_gap
+from torchflops.analysis.join.lines import sources
 from torchflops.analysis.join.model_work import model_flops
 from torchflops.analysis.join.recomputation import recomputed
 from torchflops.analysis.join.samples import nearest_samples
@@ -26,6 +30,7 @@ from torchflops.analysis.join.sharing import carriers, leaders
 from torchflops.analysis.join.steps import StepSpans, step_numbers, step_spans
 from torchflops.analysis.join.tables import Launches, Links
 from torchflops.analysis.join.verdicts import judge, traits_of, with_counters
+from torchflops.analysis.join.waits import Waits, host_waits
 from torchflops.analysis.join.works import works
 from torchflops.columns import NONE, Array, Coded, Groups, apply
 from torchflops.trace import Trace
@@ -42,6 +47,7 @@ class Joined:
     launches: Launches
     attribution: Attribution
     steps: StepSpans
+    waits: Waits
 
 
 def join(trace: Trace, formulas: Formulas, hardware: Hardware | None) -> Joined:
@@ -54,17 +60,19 @@ def join(trace: Trace, formulas: Formulas, hardware: Hardware | None) -> Joined:
     steps = step_spans(events, table.host_call[table.has_flops])
     places = context.place(table.origin, table.host_call)
     table = _placed(events, table, context, places, steps, work_at)
-    for add in (amounts.with_work, amounts.with_padding, amounts.with_times):
-        table = add(table)
+    table = with_inferred_bytes(events, amounts.with_work(table))
+    table = amounts.with_times(amounts.with_padding(table))
     table = table.assign(
         recomputed_flops=np.where(recomputed(events, context, table, places), table.flops, table.recomputed_flops)
     )
     table = table.assign(
         model_flops=model_flops(events, context, table, places),
+        collective=collectives(trace, table),
+        fusable_ns=fusable_ns(table),
         profiler_flops=amounts.profiler_flops(events, table),
         sample=nearest_samples(events, table.device_index, table.start_ns, table.duration_ns),
     )
-    return Joined(measured_only(trace, with_gap(table)), attribution, steps)
+    return Joined(measured_only(trace, with_gap(table)), attribution, steps, host_waits(events, context, table, steps))
 
 
 def _described(trace: Trace, rows: Links, work_at: _WorkAt, hardware: Hardware | None) -> Launches:
@@ -123,10 +131,14 @@ def _placed(
         work_at(unfused),
         unfused != NONE,
     )
+    module, module_class = context.module(places)
     return table.assign(
         step=step_numbers(events, steps, np.where(table.unlinked, table.event, table.host_call)),
         labels=context.labels(table.host_call),
-        module=context.module(places),
+        module=module,
+        module_class=module_class,
+        source=sources(events, context, places),
+        construct=context.construct(places, table.host_call),
         phase=context.phase(places),
         math_attention=dtype.distinct(),
     )

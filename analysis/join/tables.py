@@ -1,6 +1,7 @@
 """The columns of the launch table, and of the ledger that sums it."""
 
-from typing import Literal, get_args
+import re
+from typing import Literal, NamedTuple, get_args
 
 from torchflops.analysis.devices.hardware import Device
 from torchflops.analysis.devices.kernels import Kernel
@@ -12,9 +13,28 @@ from torchflops.columns import Coded, Floats, Integers, Mask, Rows, Table, Whole
 from torchflops.names import Precision, Unit
 from torchflops.trace.events import DeviceCategory
 
+_CROSSES = re.compile("HtoD|DtoH|HostTo|ToHost")
 Kind = Literal[DeviceCategory, "cpu"]
 Phase = Literal["forward", "backward", "optimizer"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
+Construct = Literal["compiled code", "loss", "gradient accumulation", "autocast", "cast"]
+CONSTRUCTS: tuple[Construct, ...] = get_args(Construct)
+
+
+class Source(NamedTuple):
+    line: str
+    """`file.py:123`"""
+    function: str
+    near: bool
+    """It is only the nearest that is known: the function's first line, or the last line seen."""
+
+
+class Collective(NamedTuple):
+    name: str
+    bytes: int | None
+    """As nccl-tests gives sizes: of the larger buffer."""
+    ranks: int | None
+    group: str | None
 
 
 class Descriptions(Table):
@@ -43,7 +63,11 @@ class Descriptions(Table):
     labels: Coded[tuple[str, ...]]
     """From the outermost in."""
     module: Coded[str | None]
+    module_class: Coded[str | None]
+    source: Coded[Source | None]
+    construct: Coded[Construct | None]
     phase: Coded[Phase | None]
+    collective: Coded[Collective | None]
     math_attention: Coded[str | None]
     """Inside unfused attention, its dtype."""
     counters: Coded[Reading | None]
@@ -51,6 +75,11 @@ class Descriptions(Table):
     @property
     def on_gpu(self) -> Mask:
         return ~self.kind.isin("cpu")
+
+    @property
+    def is_host_copy(self) -> Mask:
+        crossing: Mask = self.kind.isin("memcpy") & self.kernel.test(_CROSSES.search)
+        return crossing
 
 
 class Amounts(Table):
@@ -83,6 +112,14 @@ class Amounts(Table):
     """Of those whose FLOPs are only an upper bound."""
     bytes_ns: Integers
     """Of the launches whose bytes are known."""
+    streamed_ns: Integers
+    """Of those that moved them in a memory whose bandwidth is known."""
+    streaming_ns: Floats
+    """What these would take at that bandwidth."""
+    stepped_ns: Integers
+    """Of the launches that belong to a step."""
+    fusable_ns: Floats
+    """What fusing each launch with its neighbours would save."""
     launch_wait_ns: Integers
     """Idle time before the launches, where it was short."""
     stall_ns: Integers
@@ -107,6 +144,10 @@ class Ledger(Amounts, Descriptions):
     """A key of a digest's `ranks`, but not of its ledger."""
     label: Coded[str | None]
     """The innermost of `labels`, where a view groups by it."""
+    line: Coded[str | None]
+    function: Coded[str | None]
+    """With `line`, the parts of `source`."""
+    step: Coded[int | None]
 
 
 class Links(Table):
@@ -150,7 +191,6 @@ class Launches(Ledger, Links):
     """It did all of its call's arithmetic."""
     model_flops: WholeNumbers
     wave_fill: Floats
-    step: Coded[int | None]
     sample: Coded[Sample | None]
     repeat: Rows
     case: Coded[int]

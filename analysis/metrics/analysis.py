@@ -3,17 +3,20 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
-from torchflops.analysis.devices.hardware import Hardware
+from torchflops.analysis.devices.hardware import Hardware, identify, known_hardware
 from torchflops.analysis.formulas.reasons import UNTIMED, lost_kernels_note
 from torchflops.analysis.formulas.registry import Formulas
 from torchflops.analysis.join.launches import join
 from torchflops.analysis.join.steps import step_numbers
 from torchflops.analysis.join.tables import Descriptions, Launches
+from torchflops.analysis.join.waits import Waits
 from torchflops.analysis.metrics.bench import bench_rows
 from torchflops.analysis.metrics.clocks import typical_clocks
+from torchflops.analysis.metrics.collectives import exchanges_of
 from torchflops.analysis.metrics.digest import Digest, Process, Selection
 from torchflops.analysis.metrics.ledger import summed
 from torchflops.analysis.metrics.steps import (
@@ -30,6 +33,7 @@ from torchflops.trace import Trace
 from torchflops.trace.captures import with_captures
 from torchflops.trace.events import from_attributes
 
+_Placed = TypeVar("_Placed", Launches, Waits)
 _CUDA_MEMORY = 1  # c10::DeviceType::CUDA, which ROCm uses too
 
 
@@ -43,6 +47,14 @@ class Assumptions:
     captures: tuple[Trace, ...] = ()
 
 
+def _selected(table: _Placed, selection: Selection) -> _Placed:
+    if selection.steps:
+        table = table[table.step.test(selection.steps.__contains__)]
+    if selection.labels:
+        table = table[table.labels.test(selection.labels.intersection)]
+    return table
+
+
 class Analysis:
     """One trace, joined."""
 
@@ -51,15 +63,11 @@ class Analysis:
         self._began_ns = int(trace.events.start_ns.min(initial=2**63 - 1))
         joined = join(self.trace, assumptions.formulas, assumptions.hardware)
         self._launches, self._steps, self._lost = joined.launches, joined.steps, joined.attribution.lost_launches
+        self._waits = joined.waits
         self._only_captures = joined.attribution.only_captures
 
     def launches(self, selection: Selection) -> Launches:
-        table = self._launches
-        if selection.steps:
-            table = table[table.step.test(selection.steps.__contains__)]
-        if selection.labels:
-            table = table[table.labels.test(selection.labels.intersection)]
-        return table
+        return _selected(self._launches, selection)
 
     def digest(self, selection: Selection) -> Digest:
         launches = self.launches(selection)
@@ -81,7 +89,7 @@ class Analysis:
         return Process(
             name=self.name,
             metadata=metadata,
-            notes=[*metadata.notes, *self._notes(), *self._unused_peaks()],
+            notes=[*metadata.notes, *self._notes(), *self._chosen_peaks()],
             devices=devices,
             steps=steps,
             wall_ns=None if withheld else wall_ns and (unprofiled_wall_ns(steps, busy_ns, len(devices)) or wall_ns),
@@ -94,11 +102,22 @@ class Analysis:
             peak_allocated_bytes=allocated,
             peak_reserved_bytes=reserved,
             clocks=typical_clocks(judged.sample, judged.duration_ns),
+            exchanges=exchanges_of(launches),
+            waits=_selected(self._waits, selection),
+            host_ns=self._host_ns(),
             bench=bench_rows(self.trace, launches),
             began_ns=self._began_ns,
             all_steps=frozenset(step for step in self._launches.step.used().values if step is not None),
             all_labels=frozenset(label for path in self._launches.labels.used().values for label in path),
         )
+
+    def _host_ns(self) -> dict[int, int]:
+        waited, steps = Counter[int | None](), Groups.of(self._waits.step)
+        waited.update(
+            dict(zip(self._waits.step[steps.first].tolist(), steps.sum(self._waits.duration_ns), strict=True))
+        )
+        spans = zip(self._steps.number.tolist(), (self._steps.end - self._steps.start).tolist(), strict=True)
+        return {number: max(length - int(waited[number]), 0) for number, length in spans}
 
     def _judged(self, launches: Launches) -> Launches:
         return launches[launches.on_gpu] if self._has_gpu_work and not launches.on_gpu.all() else launches
@@ -132,15 +151,17 @@ class Analysis:
         unsure = self._launches.unit.isin("unknown") & self._launches.kind.isin("cpu")
         return bool(len(self._lost) or unsure.any() or not (metadata.observed.kernels or on_host.any()))
 
-    def _unused_peaks(self) -> list[str]:
-        if (
-            not self._hardware
-            or not len(self._launches)
-            or self._launches.device.test(lambda device: device.hardware == self._hardware).any()
-        ):
+    def _chosen_peaks(self) -> list[str]:
+        if not (chosen := self._hardware) or not len(self._launches):
             return []
+        used = [device for device in self._launches.device.distinct().values if device.hardware == chosen]
+        if not used:
+            return [f"The peaks of {chosen.model} were not used: they are for another kind of processor than ran here."]
         return [
-            f"The peaks of {self._hardware.model} were not used: they are for another kind of processor than ran here."
+            f"This ran on {device.name}, not on {chosen.model}. --hardware changes only the peaks, and every time is "
+            f'as it was measured. For an estimate on that device, use `torchflops project --to "{chosen.model}"`.'
+            for device in used
+            if device.gpu and chosen in known_hardware() and identify(device.gpu) not in (None, chosen)
         ]
 
     def _notes(self) -> list[str]:

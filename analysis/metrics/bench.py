@@ -81,7 +81,7 @@ def _results(case: BenchCase, launches: Launches, events: Events) -> BenchRow:
 
 
 def with_comparisons(rows: list[BenchRow]) -> list[BenchRow]:
-    """Adds each CPU row's speed-up over the fewest threads."""
+    """Adds each CPU row's speed-up over the fewest threads, and each GEMM's over plain fp32 at its size."""
     timed = [row for row in rows if row["tflops"] and row["threads"]]
     compared = {}
     for row in timed:
@@ -90,7 +90,19 @@ def with_comparisons(rows: list[BenchRow]) -> list[BenchRow]:
         if len(series) > 1:
             speedup = row["tflops"] / base["tflops"]
             compared[id(row)] = {"speedup": speedup, "efficiency_pct": 100 * speedup * base["threads"] / row["threads"]}
+    gemms = [row for row in rows if row["tflops"] and row["experiment"] == "gemm"]
+    plain = {_size_of(row): row for row in gemms if row["ran_as"] == "fp32" and row["unit"] in ("cuda_core", "cpu")}
+    for row in gemms if len({row["precision"] for row in gemms}) > 1 else ():
+        if fp32 := plain.get(_size_of(row)):
+            compared.setdefault(id(row), {})["speedup_over_fp32"] = row["tflops"] / fp32["tflops"]
     return [row | compared.get(id(row), {}) for row in rows]
+
+
+def _size_of(row: BenchRow) -> tuple[Any, ...]:
+    """8-bit products have only one layout, whichever was asked for."""
+    return case_of(
+        row | {"precision": None, "layout": "nn" if row["precision"] in ("fp8", "int8", "fp4") else row["layout"]}
+    )
 
 
 def crossovers(rows: list[BenchRow]) -> list[BenchRow]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from torchflops.analysis.devices.hardware import Device
 from torchflops.analysis.join.tables import Descriptions, Ledger
+from torchflops.analysis.join.waits import Waits
 from torchflops.analysis.metrics.bench import BenchRow
 from torchflops.analysis.metrics.clocks import Clocks
+from torchflops.analysis.metrics.collectives import Exchanges
 from torchflops.analysis.metrics.ledger import summed
 from torchflops.analysis.metrics.steps import Step
 from torchflops.trace.metadata import Metadata
@@ -46,6 +48,10 @@ class Process:
     peak_allocated_bytes: int | None
     peak_reserved_bytes: int | None
     clocks: Clocks
+    exchanges: Exchanges
+    waits: Waits
+    host_ns: dict[int, int]
+    """For each step, what the host took under the profiler when it was not waiting for the GPU."""
     bench: list[BenchRow]
     began_ns: int
     all_steps: frozenset[int]

@@ -1,7 +1,5 @@
 """The launch table summed over rows that differ only in when they ran. Ledgers of several processes merge."""
 
-import re
-
 import numpy as np
 
 from torchflops.analysis.formulas.work import BASES
@@ -65,6 +63,6 @@ def judged_rows(ledger: Ledger) -> Ledger:
     return ledger[ledger.on_gpu] if ledger.on_gpu.any() else ledger
 
 
-def is_host_copy(table: Ledger) -> Array:
-    crossing: Array = table.kind.isin("memcpy") & table.kernel.test(re.compile("HtoD|DtoH|HostTo|ToHost").search)
-    return crossing
+def bandwidth_pct(table: Ledger) -> Array:
+    """A few helpers do not speak for a row."""
+    return ratio(table.streaming_ns, table.streamed_ns * (2 * table.streamed_ns >= table.duration_ns), 100)

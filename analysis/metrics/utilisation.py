@@ -40,6 +40,7 @@ class StepRow(TypedDict):
     unprofiled_step_us: float | None
     overhead_pct: float | None
     tflops: float | None
+    model_tflops: float | None
     mfu_pct: float | None
     hfu_pct: float | None
     devices: int
@@ -65,6 +66,8 @@ class TypicalStep(TypedDict):
     overhead_pct: float | None
     busy_us: float
     idle_us: float | None
+    model_tflops: float | None
+    """Model FLOPs over the step's time, which is what MFU holds against the peak."""
     mfu_pct: float | None
     hfu_pct: float | None
     mfu_peak_tflops: float | None
@@ -121,6 +124,7 @@ def _row(number: int, found: list[tuple[Process, Step]], reference: ReferencePea
         or (None if peak else reference.if_unknown)
     )
     at_peak = None if withheld or not step_ns else peak
+    has_rate = own_ns and total("model_flops") and not (untimed or incomplete or too_loose)
     devices = max(len(used), 1)
     busy_ns = total("busy_ns") / devices
 
@@ -150,6 +154,7 @@ def _row(number: int, found: list[tuple[Process, Step]], reference: ReferencePea
         "unprofiled_step_us": unprofiled and unprofiled / 1000,
         "overhead_pct": unprofiled and 100 * (step_ns / unprofiled - 1),
         "tflops": flops / total("math_ns") / 1000 if total("math_ns") and not too_loose else None,
+        "model_tflops": total("model_flops") / own_ns / 1000 if has_rate else None,
         "mfu_pct": at_peak and percent_of_peak(total("model_flops"), own_ns, at_peak),
         "hfu_pct": at_peak and percent_of_peak(flops, own_ns, at_peak),
         "devices": devices,
@@ -176,7 +181,7 @@ def _typical(all_rows: list[StepRow], all_flops: int, reference: ReferencePeak) 
     rows = [row for row in all_rows if row["unprofiled_step_us"]] or all_rows
     bounds = {row["mfu_bound"] for row in rows} - {None}
 
-    def overall(name: Literal["mfu_pct", "hfu_pct"]) -> float | None:
+    def overall(name: Literal["mfu_pct", "hfu_pct", "model_tflops"]) -> float | None:
         """All work over all time. Profiled times have outliers, so of those it is the median."""
         known = [(value, row["unprofiled_step_us"] or 0) for row in rows if (value := row[name]) is not None]
         if time := sum(time for _, time in known):
@@ -195,6 +200,7 @@ def _typical(all_rows: list[StepRow], all_flops: int, reference: ReferencePeak) 
         "overhead_pct": median_of([row["overhead_pct"] for row in rows]),
         "busy_us": median(row["busy_us"] for row in rows),
         "idle_us": median_of([row["idle_us"] for row in rows]),
+        "model_tflops": overall("model_tflops"),
         "mfu_pct": mfu_pct,
         "hfu_pct": overall("hfu_pct"),
         "mfu_peak_tflops": median_of([row["mfu_peak_tflops"] for row in rows]),

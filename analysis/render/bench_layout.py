@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchflops.analysis.render.blocks import Block, Line, grid, precision_grid
+from torchflops.analysis.render.blocks import Block, Line, grid
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
 from torchflops.analysis.reports.records import BenchRecord
@@ -71,7 +71,8 @@ def _columns(rows: list[Row], experiment: str, transfers: bool) -> list[Field]:
         return [*case, b.TRANSFER, f.TFLOPS, b.END_TO_END, b.MEDIAN, b.TO_DEVICE, b.TO_HOST]
     if experiment == "bandwidth":
         return [f.GBS, b.MEDIAN, b.SPREAD]
-    rates = [f.TFLOPS, f.PEAK_PCT, b.SPEEDUP, b.EFFICIENCY]
+    over_fp32 = b.OVER_FP32.headed("vs fp32" if rows[0]["device"] == "cpu" else "vs CUDA-core fp32")
+    rates = [f.TFLOPS, f.PEAK_PCT, over_fp32, b.SPEEDUP, b.EFFICIENCY]
     throttled = [b.THROTTLE] * any(row.get("throttle") not in (None, "none") for row in rows)
     return [*case, *rates, b.MEDIAN, b.BEST, b.SPREAD, f.GBS, b.REL_ERROR, b.CLOCK, b.POWER, *throttled]
 
@@ -84,8 +85,8 @@ def _comparisons(bench: BenchRecord, by_precision: list[Row]) -> Iterator[Block]
     if all(row["experiment"] == "gemm" for row in bench["results"]) and (
         rows := [each for each in by_precision if each["flops"]]
     ):
-        yield Line("All measured repeats, by unit and precision", style="heading")
-        yield precision_grid(rows, rows[-1]["unit"] == "cpu")
+        yield Line("All measured repeats, by unit and precision; the largest sizes weigh most", style="heading")
+        yield grid(rows, [f.UNIT, f.PRECISION, f.TFLOPS, f.PEAK_TFLOPS, f.PEAK_PCT, f.FLOPS_PCT, f.TIME_PCT])
     if bench["split"]:
         yield Line(
             "One GEMM split over the ranks: wall time of the products and the gathering of the result", style="heading"

@@ -1,11 +1,12 @@
 """The pieces of a report, which the terminal, the page and a notebook each show in their way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
+from torchflops.analysis.reports.formatting import rate_unit, significant
 from torchflops.analysis.reports.views import precision
 from torchflops.analysis.reports.views.sheet import Row, Sheet
 
@@ -51,7 +52,20 @@ def grid(rows: list[Row], columns: Sequence[Field]) -> Grid:
     if any(row.get(f.UNCOUNTED.name) for row in rows):
         columns = [*(each.headed("of counted FLOPs") if each == f.FLOPS_PCT else each for each in columns), f.UNCOUNTED]
     filled = [each for each in columns[1:] if any(row.get(each.name) is not None for row in rows)]
-    return Grid(rows, [columns[0], *filled])
+    return Grid(rows, _in_readable_units(rows, [columns[0], *filled]))
+
+
+def _in_readable_units(rows: list[Row], columns: list[Field]) -> list[Field]:
+    """All rates of a table share one unit, which the headings name."""
+    named = [each for each in columns if each.quantity == f.RATE and "TFLOP/s" in each.heading]
+    unit, factor = rate_unit(max((row.get(each.name) or 0 for each in named for row in rows), default=0))
+    quantity = f.Quantity(float, unit, lambda value: significant(value * factor))
+    return [
+        replace(each, quantity=quantity, heading=each.heading.replace("TFLOP/s", unit))
+        if each.quantity == f.RATE
+        else each
+        for each in columns
+    ]
 
 
 def first_rows(sheet: Sheet, columns: Sequence[Field], most: int) -> list[Block]:
@@ -65,5 +79,5 @@ def first_rows(sheet: Sheet, columns: Sequence[Field], most: int) -> list[Block]
 def precision_grid(rows: list[Row], on_cpu: bool, by_device: bool = False, measured: bool = False) -> Grid:
     peak = f.PEAK_TFLOPS.headed("measured peak") if measured else f.PEAK_TFLOPS
     speedup = precision.SPEEDUP.headed("vs fp32" if on_cpu else "vs CUDA-core fp32")
-    columns = [f.UNIT, f.PRECISION, f.TFLOPS, peak, f.PEAK_PCT, speedup, f.FLOPS_PCT, f.TIME_PCT]
+    columns = [f.UNIT, f.PRECISION, f.TFLOPS, peak, f.PEAK_PCT, speedup, f.FLOPS_PCT]
     return grid(rows, [f.DEVICE] * by_device + columns)

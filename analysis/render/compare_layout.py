@@ -1,43 +1,74 @@
 """What `torchflops compare` prints."""
 
-from torchflops.analysis.render.blocks import Block, Line, grid
-from torchflops.analysis.reports import fields as f
-from torchflops.analysis.reports.compare import Comparison
-from torchflops.analysis.reports.fields import Field
-from torchflops.analysis.reports.formatting import scaled, time
+from collections.abc import Iterator
 
-_SHOWN = 20
+from torchflops.analysis.render.blocks import Block, Line, first_rows, grid
+from torchflops.analysis.reports import fields as f
+from torchflops.analysis.reports.compare.pairing import AFTER, AFTER_OP, BEFORE, CHANGE, MEASURES, MOVED, SPEEDUP
+from torchflops.analysis.reports.compare.runs import ComparisonSummary, TwoRuns
+from torchflops.analysis.reports.formatting import scaled, significant, size, time
+from torchflops.analysis.reports.views.sheet import Sheet
+from torchflops.columns import Coded, apply
+
+TOP_CHANGES = 12
+_VISIBLE = 0.002  # of the longer run
 _PER = {
     "call": "for one call of each case that both ran (medians)",
     "step": "a step (median)",
     "run": "over each whole run, since both need steps to compare those",
 }
-_COLUMNS = [
-    f.OP,
-    f.SHAPE,
-    Field("before_us", f.TIME, "before", "Time in the first run"),
-    Field("after_us", f.TIME, "after", "Time in the second run"),
-    Field("change_us", f.TIME, "change", "The second less the first"),
-    Field("speedup", f.RATIO, "speed-up", "One call's time in the first run over that in the second"),
-    Field("before_precision", f.TEXT, "was", "The precision in the first run"),
-    Field("after_precision", f.TEXT, "is", "The precision in the second run"),
-    Field("moved", f.TEXT, "moved", "From which unit to which, if it changed"),
-]
+_TIMES = [BEFORE["us"], AFTER["us"], CHANGE]
 
 
-def comparison_blocks(comparison: Comparison) -> list[Block]:
-    devices = [", ".join(each) for each in (comparison["before_devices"], comparison["after_devices"])]
-    change = "" if comparison["slowdown_pct"] is None else f" ({comparison['slowdown_pct']:+.1f}%)"
-    per = _PER[comparison["per"]]
-    rows = comparison["operators"]
-    blocks: list[Block] = [
-        Line(" -> ".join(dict.fromkeys(devices)), style="heading"),
-        Line(f"{time(comparison['before_busy_us'])} -> {time(comparison['after_busy_us'])}{change} {per}", "Busy"),
-        *(
-            Line(f"{scaled(flops)}FLOP: {move.replace('_', ' ').replace('cuda', 'CUDA')}", "Moved")
-            for move, flops in comparison["moved_flops"].items()
-        ),
-        Line("Largest changes; the speed-up is for one call", style="heading"),
-        grid(rows[:_SHOWN], _COLUMNS),
-    ]
-    return blocks + [Line(f"{len(rows) - _SHOWN} more rows with --format csv", " ")] * (len(rows) > _SHOWN)
+def comparison_blocks(runs: TwoRuns, most: int = TOP_CHANGES) -> list[Block]:
+    summary = runs.summary
+    devices = [", ".join(each) for each in (summary["before_devices"], summary["after_devices"])]
+    blocks: list[Block] = [Line(" -> ".join(dict.fromkeys(devices)), style="heading"), *_leads(summary)]
+    least_us = _VISIBLE * max(summary["before_busy_us"], summary["after_busy_us"])
+    if categories := [row for row in summary["categories"] if abs(row["change_us"]) > least_us]:
+        blocks += [Line("What explains the change", style="heading"), grid(categories, [f.CATEGORY, *_TIMES])]
+    return [*blocks, Line("The operators that changed most", style="heading"), *change_blocks(runs.operators, most)]
+
+
+def change_blocks(sheet: Sheet, most: int) -> list[Block]:
+    """Columns that only repeat another are left out."""
+    keys, columns = [field for field in sheet.columns if field not in (*MEASURES, AFTER_OP)], dict(sheet.columns)
+    if AFTER_OP in columns:
+        keys.insert(1, AFTER_OP.headed("becomes"))
+        columns[AFTER_OP] = apply(
+            lambda old, new: None if old == new else new,
+            *(Coded.of(columns[each].tolist()) for each in (f.OP, AFTER_OP)),
+        )
+    precisions = BEFORE["precision"], AFTER["precision"]
+    differs = any(
+        old and new and old != new for old, new in zip(*(columns[each].tolist() for each in precisions), strict=True)
+    )
+    return first_rows(Sheet(columns), [*keys, *_TIMES, SPEEDUP, *precisions * differs, MOVED], most)
+
+
+def _leads(summary: ComparisonSummary) -> Iterator[Line]:
+    def change(growth: float | None, noise: float | None) -> str:
+        within = f", within the noise of {noise:.0f}%" if growth and noise and abs(growth) <= noise else ""
+        return "" if growth is None else f" ({growth:+.1f}%{within})"
+
+    if summary["before_step_us"] and summary["after_step_us"]:
+        noise = summary["step_noise_pct"]
+        yield Line(
+            f"{time(summary['before_step_us'])} -> {time(summary['after_step_us'])}"
+            + change(summary["step_slowdown_pct"], noise)
+            + " under the profiler, which stretches steps; so a gate does not judge this" * (noise is None),
+            "Step",
+        )
+    if summary["before_mfu_pct"] and summary["after_mfu_pct"]:
+        profiled = ", on the time that each report uses" * (summary["step_noise_pct"] is None)
+        yield Line(
+            f"{significant(summary['before_mfu_pct'])}% -> {significant(summary['after_mfu_pct'])}%{profiled}", "MFU"
+        )
+    if (old := summary["before_peak_allocated_bytes"]) and (new := summary["after_peak_allocated_bytes"]):
+        yield Line(f"{size(old)} -> {size(new)} allocated at the peak", "Memory")
+    busy = f"{time(summary['before_busy_us'])} -> {time(summary['after_busy_us'])}"
+    yield Line(
+        f"{busy}{change(summary['busy_slowdown_pct'], summary['busy_noise_pct'])} {_PER[summary['per']]}", "Busy"
+    )
+    for move, flops in summary["moved_flops"].items():
+        yield Line(f"{scaled(flops)}FLOP: {move.replace('_', ' ').replace('cuda', 'CUDA')}", "Moved")

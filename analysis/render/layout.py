@@ -3,24 +3,21 @@
 from collections.abc import Iterator
 
 from torchflops.analysis.metrics.gap import AT_PEAK
-from torchflops.analysis.metrics.utilisation import TypicalStep
 from torchflops.analysis.render.bench_layout import bench_blocks
-from torchflops.analysis.render.blocks import Block, Line, first_rows, precision_grid
-from torchflops.analysis.reports.findings import RankedFinding
-from torchflops.analysis.reports.formatting import percent, scaled, significant, size, time
-from torchflops.analysis.reports.records import Coverage, DeviceRecord, JobRecord, Summary, Totals
+from torchflops.analysis.render.blocks import Block, Line, first_rows, grid, precision_grid
+from torchflops.analysis.render.headline import headline, step_lines
+from torchflops.analysis.reports import fields as f
+from torchflops.analysis.reports.findings.ranking import RankedFinding
+from torchflops.analysis.reports.formatting import percent, size, time
+from torchflops.analysis.reports.records import Coverage, DeviceRecord, Summary
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.sheet import View
-from torchflops.analysis.reports.views.steps import STEP_VIEW
 from torchflops.errors import plural
 from torchflops.trace.metadata import Observed
 
 _TOP_FINDINGS = 3
-_WHY_BOUND: dict[str | None, str] = {
-    "at least": "; a lower bound, since the profiler slowed these steps",
-    "at most": "; some FLOPs are an upper bound",
-    "roughly": "; some FLOPs are an upper bound, and the profiler slowed these steps",
-}
+_VISIBLE_PCT = 0.5
+_HOW_TO_GET = "`torchflops record` does, and so does torch.profiler with with_stack=True."
 
 
 def report_blocks(results: Results, with_findings: bool = True) -> list[Block]:
@@ -29,17 +26,23 @@ def report_blocks(results: Results, with_findings: bool = True) -> list[Block]:
     if not summary["totals"]["launches"] and not summary["bench"]:
         return [*blocks, Line("Nothing that computes ran in this trace.")]
     if summary["bench"]:
-        blocks += bench_blocks(summary["bench"], summary["precision"])
+        blocks += [*bench_blocks(summary["bench"], summary["precision"]), *_missing_peaks(summary)]
     else:
-        blocks += [*_precision_table(summary), *_facts(summary, results.observed)]
-    return [*blocks, *_missing_peaks(summary), *_finding_lines(summary["findings"] * with_findings)]
+        blocks += [*headline(summary), *_caveats(summary), *_missing_peaks(summary), *_state(summary, results.observed)]
+        blocks += [*_precision_table(summary), *_time_table(summary)]
+    return [*blocks, *_finding_lines(summary["findings"] * with_findings)]
 
 
 def view_blocks(results: Results, view: View, most: int) -> list[Block]:
     table = view.build(results)
     blocks = first_rows(table, view.shown, most) or [Line(f"This trace has nothing to show by {view.name}.")]
-    if view is STEP_VIEW:
-        blocks += _step_lines(results.summary["stages"])
+    if view.name == "step":
+        blocks += step_lines(results.summary)
+    if view.name == "gap":
+        blocks += _gap(results.summary)
+    for name, column in ("module", "module"), ("class", "module_class"), ("line", "source"):
+        if name in view.name.split(",") and not results.ledger.columns[column].test(bool).any():
+            blocks.append(Line(f"This trace does not say which {name} did the work. {_HOW_TO_GET}"))
     return blocks
 
 
@@ -74,51 +77,54 @@ def _precision_table(summary: Summary) -> Iterator[Block]:
             else "torch ran no products, convolutions or other counted arithmetic."
         )
         return
+    yield Line("Arithmetic kernels alone, each against the peak of its own precision", style="heading")
     measured = any(each["peaks_measured"] for each in summary["devices"])
     yield precision_grid(rows, rows[0]["unit"] == "cpu", len({row["device"] for row in rows}) > 1, measured)
 
 
-def _facts(summary: Summary, observed: Observed) -> Iterator[Line]:
-    totals, on_gpu = summary["totals"], any(device["is_gpu"] for device in summary["devices"])
-    yield Line(_work(totals, on_gpu, summary["job"]), "Work")
-    yield from _step_lines(summary["stages"])
-    if job := summary["job"]:
-        slowest = (
-            f"; rank {job['slowest_rank']} computes longest, {job['slowest_over_median']:.2f}x the median"
-            if job["slowest_over_median"]
-            else ""
+def _time_table(summary: Summary) -> Iterator[Block]:
+    """For one step and one device, where all steps are of one stage and hold the work."""
+    totals, stages = summary["totals"], summary["stages"]
+    step_us = (stages[0]["unprofiled_step_us"] or stages[0]["step_us"]) if len(stages) == 1 else None
+    categories = summary["typical_categories"] if step_us else summary["categories"]
+    names = {} if any(device["is_gpu"] for device in summary["devices"]) else {"idle": "outside operators"}
+    rows = [
+        {"category": names.get(each["category"], each["category"]), "busy_us": each["busy_us"]}
+        | {"time_pct": each["time_pct"], "bandwidth_pct": None if each.get("flops") else each.get("bandwidth_pct")}
+        for each in sorted(categories, key=lambda each: -each["busy_us"])
+        if (each["time_pct"] or 0) >= _VISIBLE_PCT
+    ]
+    if rows:
+        over_all = ", over all devices" * (
+            sum(device["count"] for device in summary["devices"] if device["is_gpu"]) > 1
         )
-        exposed = (
-            f"; {time(job['exposed_communication_us'])} of communication is not hidden (median)"
-            if job["exposed_communication_us"]
-            else ""
-        )
-        yield Line(f"{job['ranks']} of {job['world_size'] or 'unknown'} ranks{slowest}{exposed}", "Job")
-    shares = sorted(summary["categories"], key=lambda each: -each["busy_us"])
-    idle = f"; idle time withheld: {totals['idle_withheld']}" if totals["idle_withheld"] else ""
-    names = {"idle": "idle" if on_gpu else "outside operators"}
-    yield Line(
-        ", ".join(
-            f"{names.get(each['category'], each['category'])} {percent(each['time_pct'])}"
-            for each in shares
-            if (each["time_pct"] or 0) >= 0.05
-        )
-        + idle,
-        "Time",
-    )
+        yield Line("Where a step's time goes" if step_us else f"Where the time goes{over_all}", style="heading")
+        yield grid(rows, [f.CATEGORY, f.BUSY.headed("time"), f.TIME_PCT, f.BANDWIDTH_PCT.headed("of memory bandwidth")])
+    if totals["idle_withheld"]:
+        yield Line(f"Idle time is withheld: {totals['idle_withheld']}.")
+
+
+def _gap(summary: Summary) -> Iterator[Line]:
     if any(part["gap"] == AT_PEAK for part in summary["gap"]):
         parts = sorted(
             (each for each in summary["gap"] if abs(each["time_pct"]) >= 1 or each["gap"] == AT_PEAK),
             key=lambda each: (each["gap"] != AT_PEAK, -each["time_pct"]),
         )
-        yield Line(", ".join(f"{each['gap']} {percent(each['time_pct'])}" for each in parts), "Gap")
+        yield Line(", ".join(f"{each['gap']} {percent(each['time_pct'])}" for each in parts), "Whole run")
+
+
+def _caveats(summary: Summary) -> Iterator[Line]:
+    on_gpu = any(device["is_gpu"] for device in summary["devices"])
     yield from _coverage(summary["coverage"], "GPU" if on_gpu else "operator")
-    if totals["unseen_us"]:
+    if unseen_us := summary["totals"]["unseen_us"]:
         yield Line(
-            f"{time(totals['unseen_us'])} outside operators may hold arithmetic too, as in NumPy: declare any with "
+            f"{time(unseen_us)} outside operators may hold arithmetic too, as in NumPy: declare any with "
             "torchflops.region",
-            " ",
+            "Unseen",
         )
+
+
+def _state(summary: Summary, observed: Observed) -> Iterator[Line]:
     memory, clocks = summary["memory"], summary["clocks"]
     kinds = {
         "allocated": memory["peak_allocated_bytes"],
@@ -126,60 +132,13 @@ def _facts(summary: Summary, observed: Observed) -> Iterator[Line]:
     }
     if peaks := [f"{size(amount)} {kind}" for kind, amount in kinds.items() if amount]:
         yield Line("peak " + ", ".join(peaks), "Memory")
-    if clocks["sm_clock_mhz"]:
+    if clocks["sm_clock_mhz"] and clocks["throttle"] not in (None, "none"):
         power = f", {clocks['power_w']:.0f} W" if clocks["power_w"] else ""
         yield Line(f"{clocks['sm_clock_mhz']:,.0f} MHz{power}, throttled by: {clocks['throttle']}", "Clock")
 
 
-def _work(totals: Totals, on_gpu: bool, job: JobRecord | None) -> str:
-    at_least = {"unknown": "at least ", "upper_bound": "at most "}.get(totals["flops_basis"], "")
-    flops = "unknown FLOPs" if totals["flops"] is None else f"{at_least}{scaled(totals['flops'])}FLOP"
-    text = f"{flops} in {time(totals['busy_us'])} of {'GPU' if on_gpu else 'operator'} time"
-    if totals["tflops_with_copies"]:
-        text += f": {significant(totals['tflops_without_copies'] or 0)} TFLOP/s" + (" a device" if job else "")
-        if totals["host_copies_us"] > 0.005 * totals["busy_us"]:
-            text += f", {significant(totals['tflops_with_copies'])} with host copies"
-    if totals["wall_tflops"]:
-        base = "of wall time" if totals["time_base"] == "profiled" else "without the profiler"
-        text += (
-            f", {significant(totals['wall_tflops'])}{' aggregate' if job else ''} over "
-            f"{time(totals['wall_us'] or 0)} {base}"
-        )
-    return text
-
-
-def _step_lines(stages: list[TypicalStep]) -> Iterator[Line]:
-    for step in stages:
-        text = f"{step['count']} {step['stage'] or 'other' * (len(stages) > 1)}".strip()
-        if len(stages) > 1 and step["flops_pct"]:
-            text += f", with {percent(step['flops_pct'])} of the FLOPs"
-        text += f", median {time(step['unprofiled_step_us'] or step['step_us'])}"
-        if step["unprofiled_step_us"]:
-            text += f" ({time(step['step_us'])} under the profiler, {step['overhead_pct']:+.0f}%)"
-        if step["tokens_per_second"]:
-            text += f", {step['tokens_per_second']:,.0f} tokens/s"
-        if step["stage"] == "decode" and step["bandwidth_pct"]:
-            text += f", at least {percent(step['bandwidth_pct'])} of the memory's bandwidth"
-        yield Line(text, "Steps")
-        yield Line(_mfu(step, with_reference=step is stages[0]), "MFU")
-
-
-def _mfu(step: TypicalStep, with_reference: bool) -> str:
-    if step["mfu_pct"] is None:
-        return f"withheld: {step['mfu_withheld']}"
-    text = (
-        f"{step['mfu_bound'] or ''} {significant(step['mfu_pct'])}%, HFU {significant(step['hfu_pct'] or 0)}%".strip()
-    )
-    if with_reference:
-        text += (
-            f", of {significant(step['mfu_peak_tflops'] or 0)} TFLOP/s{' over all devices' * (step['devices'] > 1)} "
-            f"({step['mfu_peak']}); {step['mfu_convention']}"
-        )
-    return text + _WHY_BOUND.get(step["mfu_bound"], "")
-
-
 def _coverage(coverage: Coverage, what: str) -> Iterator[Line]:
-    if coverage["counted_pct"] is None:
+    if coverage["counted_pct"] is None or not (coverage["uncounted"] or coverage["upper_bound_pct"]):
         return
     bounded = f", {percent(coverage['upper_bound_pct'])} as an upper bound" if coverage["upper_bound_pct"] else ""
     yield Line(f"{percent(coverage['counted_pct'])} of {what} time has a FLOP count{bounded}", "Coverage")
@@ -203,12 +162,20 @@ def _finding_lines(findings: list[RankedFinding]) -> Iterator[Line]:
     """A rate above the peak casts doubt on the rest, so it is always shown."""
     if shown := [each for index, each in enumerate(findings) if index < _TOP_FINDINGS or each["kind"] == "above_peak"]:
         more = f"; {len(findings) - len(shown)} more with --format json" if len(findings) > len(shown) else ""
-        yield Line(f"Findings (savings are estimates{more})", style="heading")
+        yield Line(f"What to change (savings are estimates, and overlap{more})", style="heading")
     for number, each in enumerate(shown, 1):
-        saving = (
-            f" Saves about {time(each['estimated_saving_us'])} ({each['estimated_saving_pct']:.0f}%)."
-            if each["estimated_saving_us"]
-            else ""
-        )
-        yield Line(f"{each['title']}.{saving} {each['evidence']}", f"{number}.")
+        yield Line(f"{each['title']}.{saving_text(each)} {each['evidence']}", f"{number}.")
+        if where := where_text(each):
+            yield Line(where, "in")
         yield Line(each["change"], "->")
+
+
+def saving_text(finding: RankedFinding) -> str:
+    if not finding["estimated_saving_us"]:
+        return ""
+    saving = f"{time(us)} a step" if (us := finding["step_saving_us"]) else time(finding["estimated_saving_us"])
+    return f" Saves about {saving} ({finding['estimated_saving_pct']:.0f}%)."
+
+
+def where_text(finding: RankedFinding) -> str:
+    return "; at ".join(filter(None, (", ".join(finding["modules"]), ", ".join(finding["lines"]))))

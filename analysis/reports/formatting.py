@@ -37,7 +37,14 @@ def time_unit(microseconds: float) -> tuple[str, float]:
 
 
 def flop_rate(tflops: float) -> str:
-    return scaled(tflops * 1e12) + "FLOP/s"
+    return (f"{significant(tflops)} T" if 1 <= tflops < 1e4 else scaled(tflops * 1e12)) + "FLOP/s"
+
+
+def rate_unit(highest_tflops: float) -> tuple[str, float]:
+    """With what to multiply TFLOP/s by."""
+    if not 0 < highest_tflops < 1:
+        return "TFLOP/s", 1
+    return ("GFLOP/s", 1e3) if highest_tflops >= 1e-3 else ("MFLOP/s", 1e6)
 
 
 def percent(value: float) -> str:

@@ -7,7 +7,7 @@ from torchflops.analysis.metrics.bench import BenchRow
 from torchflops.analysis.metrics.clocks import Clocks
 from torchflops.analysis.metrics.gap import GapPart
 from torchflops.analysis.metrics.utilisation import TypicalStep
-from torchflops.analysis.reports.findings import RankedFinding
+from torchflops.analysis.reports.findings.ranking import RankedFinding
 from torchflops.analysis.reports.views.sheet import Row
 
 
@@ -65,6 +65,11 @@ class JobRecord(TypedDict):
     world_size: int | None
     incomplete: str | None
     slowest_rank: int | None
+    """The one that the others wait for, or else the one that computes longest."""
+    awaited: bool
+    """The others do wait for it."""
+    wait_us: float | None
+    """The median rank's time in collectives before the last had arrived."""
     slowest_over_median: float | None
     exposed_communication_us: float | None
 
@@ -87,6 +92,9 @@ class Summary(TypedDict):
     """The precision view."""
     categories: list[Row]
     """The category view."""
+    typical_categories: list[Row]
+    """The same for one device, in a typical step, if all steps are of one stage."""
+    causal_attention: bool
     coverage: Coverage
     steps: TypicalStep | None
     """The first of `stages`."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from torchflops.analysis.join.tables import Launches, Ledger
+from torchflops.analysis.metrics.collectives import Exchanges, with_waits
 from torchflops.analysis.metrics.digest import Process, Selection
 from torchflops.analysis.metrics.job import Job, number_ranges
 from torchflops.analysis.metrics.mfu import ReferencePeak
@@ -38,6 +40,10 @@ class Subject:
     @property
     def ledger(self) -> Ledger:
         return self.job.digest.ledger
+
+    @cached_property
+    def exchanges(self) -> Exchanges:
+        return with_waits([(each.metadata.rank or 0, each.exchanges) for each in self.job.digest.processes])
 
     @property
     def steps(self) -> list[StepRow]:

@@ -6,22 +6,27 @@ from collections.abc import Iterable
 from torchflops.analysis.formulas.reasons import REMEDIES
 from torchflops.analysis.formulas.work import Basis
 from torchflops.analysis.join.tables import Ledger
+from torchflops.analysis.join.waits import Waits
 from torchflops.analysis.metrics.bench import crossovers, split_results
-from torchflops.analysis.metrics.clocks import median_of
+from torchflops.analysis.metrics.clocks import Clocks, median_of
 from torchflops.analysis.metrics.digest import Process, idle_time_ns
 from torchflops.analysis.metrics.gap import run_parts
-from torchflops.analysis.metrics.ledger import above_peak_by_a_bound, is_host_copy, judged_rows, known_flops, summed
+from torchflops.analysis.metrics.ledger import above_peak_by_a_bound, bandwidth_pct, judged_rows, known_flops, summed
 from torchflops.analysis.metrics.steps import Step
 from torchflops.analysis.metrics.utilisation import TypicalStep, typical_steps
-from torchflops.analysis.reports.findings import Circumstances, find
+from torchflops.analysis.reports.findings.finding import Circumstances
+from torchflops.analysis.reports.findings.ranking import find
 from torchflops.analysis.reports.records import Coverage, DeviceRecord, JobRecord, Summary, Totals
 from torchflops.analysis.reports.subject import Subject
 from torchflops.analysis.reports.views.bench import bench_results
 from torchflops.analysis.reports.views.precision import PRECISION_VIEW
 from torchflops.analysis.reports.views.ranks import RANK_VIEW
+from torchflops.analysis.reports.views.sheet import Row
 from torchflops.analysis.reports.views.work import CATEGORY_VIEW
+from torchflops.columns import Table
 
 _MORE_THAN_PYTHON_NS = 3e6
+_WORTH_NAMING = 0.02  # of the wall time, by which a rank waits less than the median
 
 
 def summary_of(subject: Subject, notes: list[str]) -> Summary:
@@ -30,16 +35,30 @@ def summary_of(subject: Subject, notes: list[str]) -> Summary:
     stages, bench = typical_steps(subject.steps, subject.reference), bench_results(subject)
     step, first = next(iter(stages), None), processes[0].metadata
     totals = _totals(ledger, judged, processes, idle_ns, incomplete)
+    clocks: Clocks = {
+        "sm_clock_mhz": median_of([each.clocks["sm_clock_mhz"] for each in processes]),
+        "power_w": median_of([each.clocks["power_w"] for each in processes]),
+        "throttle": ", ".join(sorted({each.clocks["throttle"] or "" for each in processes} - {""})) or None,
+    }
+    job = _job(subject) if len(processes) > 1 and first.world_size else None
     circumstances = Circumstances(
         idle_ns=idle_ns,
         typical_idle_share=_idle_share(step),
         stalled_share=_stalled_share(processes),
         profiled=totals["time_base"] == "profiled",
+        stretch=1 + max((step and step["overhead_pct"]) or 0, 0) / 100,
         devices=sum(len(process.devices) for process in processes),
         hfu_pct=step["hfu_pct"] if step else None,
         reads_a_dataset=bool(ledger.phase.isin("backward").any()) or any(each.loads_data for each in processes),
         uses_cuda=all(each.uses_cuda for each in processes),
         is_benchmark=bool(bench) or first.observed.counters,
+        steps=max(len(each.steps) for each in processes)
+        if 2 * judged.stepped_ns.sum() > judged.duration_ns.sum()
+        else 0,
+        waits=Waits.concat([each.waits for each in processes]),
+        throttle=clocks["throttle"],
+        sm_clock_mhz=clocks["sm_clock_mhz"],
+        awaited_rank=job["slowest_rank"] if job and job["awaited"] else None,
     )
     return {
         "source": first.source,
@@ -49,6 +68,10 @@ def summary_of(subject: Subject, notes: list[str]) -> Summary:
         "totals": totals,
         "precision": PRECISION_VIEW.build(subject).rows(),
         "categories": CATEGORY_VIEW.build(subject).rows(),
+        "typical_categories": _typical_categories(subject, step) if step and len(stages) == 1 else [],
+        "causal_attention": bool(
+            (ledger.category.isin("attention") & ledger.shape.test(lambda shape: "causal" in (shape or ""))).any()
+        ),
         "coverage": _coverage(judged),
         "steps": step,
         "stages": stages,
@@ -56,12 +79,8 @@ def summary_of(subject: Subject, notes: list[str]) -> Summary:
             "peak_allocated_bytes": _highest(each.peak_allocated_bytes for each in processes),
             "peak_reserved_bytes": _highest(each.peak_reserved_bytes for each in processes),
         },
-        "clocks": {
-            "sm_clock_mhz": median_of([each.clocks["sm_clock_mhz"] for each in processes]),
-            "power_w": median_of([each.clocks["power_w"] for each in processes]),
-            "throttle": ", ".join(sorted({each.clocks["throttle"] or "" for each in processes} - {""})) or None,
-        },
-        "job": _job(subject) if len(processes) > 1 and first.world_size else None,
+        "clocks": clocks,
+        "job": job,
         "bench": {
             "results": bench,
             "crossovers": crossovers(bench),
@@ -74,6 +93,19 @@ def summary_of(subject: Subject, notes: list[str]) -> Summary:
         "gap": run_parts(judged, idle_ns),
         "findings": find(ledger, circumstances),
     }
+
+
+def _typical_categories(subject: Subject, step: TypicalStep) -> list[Row]:
+    """The steps' mix of work, scaled to the typical step, so that the rows add up to its time."""
+    table = summed(judged_rows(subject.ledger), "category")
+    busy = table.busy_ns * table.stepped_ns / table.duration_ns.clip(1)
+    columns = {"busy_us": busy / max(busy.sum(), 1) * step["busy_us"], "bandwidth_pct": bandwidth_pct(table)}
+    rows = Table(category=table.category, flops=table.flops, **columns).records()
+    rows += [{"category": "idle", "flops": 0, "busy_us": step["idle_us"], "bandwidth_pct": None}] * bool(
+        step["idle_us"]
+    )
+    whole = sum(each["busy_us"] for each in rows)
+    return [each | {"time_pct": 100 * each["busy_us"] / whole if whole else None} for each in rows]
 
 
 def _highest(values: Iterable[int | None]) -> int | None:
@@ -107,7 +139,7 @@ def _totals(
         basis = "unknown"
     too_loose = above_peak_by_a_bound(summed(judged)).any()
     busy_ns, judged_flops = float(judged.busy_ns.sum()), judged.flops.sum()
-    copies_ns = float(judged.busy_ns[is_host_copy(judged)].sum())
+    copies_ns = float(judged.busy_ns[judged.is_host_copy].sum())
     wall_ns = None if idle_ns is None else max(process.wall_ns or 0 for process in processes)
     withheld = next((each.timing_withheld for each in processes if each.timing_withheld), None)
 
@@ -163,11 +195,20 @@ def _job(subject: Subject) -> JobRecord:
     per_step = all(rank["steps"] for rank in ranks)
     compute = {rank["rank"]: rank["compute_us"] / (rank["steps"] if per_step else 1) for rank in ranks}
     slowest, typical = max(compute, key=compute.__getitem__, default=None), median_of(list(compute.values()))
+    waits = {rank["rank"]: rank["wait_us"] for rank in ranks if rank["wait_us"] is not None}
+    wait_us, wall_us = (
+        median_of(list(waits.values())),
+        max(rank["wall_us"] or rank["duration_us"] for rank in ranks) if ranks else 0,
+    )
+    awaited = len(waits) == len(ranks) > 1 and (wait_us or 0) - min(waits.values()) > _WORTH_NAMING * wall_us
+    slowest = min(waits, key=waits.__getitem__) if awaited else slowest
     return {
         "ranks": len(processes),
         "world_size": processes[0].metadata.world_size,
         "incomplete": subject.job.incomplete,
         "slowest_rank": slowest,
+        "awaited": awaited,
+        "wait_us": wait_us,
         "slowest_over_median": compute[slowest] / typical if typical else None,
         "exposed_communication_us": median_of([rank["exposed_communication_us"] for rank in ranks]),
     }

@@ -25,6 +25,9 @@ MEDIAN = Field("median_us", f.TIME, "median", "The median time of a call")
 BEST = Field("best_us", f.TIME, "best", "The shortest time of a call")
 SPREAD = Field("spread_pct", f.PERCENT, "spread", "The interquartile range over the median")
 SPEEDUP = Field("speedup", f.RATIO, "speed-up", "The rate over that with the fewest threads")
+OVER_FP32 = Field(
+    "speedup_over_fp32", f.RATIO, "vs fp32", "The rate over that of fp32 without tensor cores, at this size"
+)
 EFFICIENCY = Field("efficiency_pct", f.PERCENT, "efficiency", "The speed-up over the growth in threads")
 END_TO_END = Field("end_to_end_tflops", f.RATE, "end to end", "FLOPs over the wall time")
 TO_DEVICE = Field("to_device_us", f.TIME, "to GPU", "The copies of the operands")
@@ -34,7 +37,7 @@ POWER = Field("power_w", f.Quantity(float, "W", significant), "W", "The mean pow
 THROTTLE = Field("throttle", f.TEXT, "throttle", "What held the clock down")
 _SHOWN = [
     *(f.RANK, f.DEVICE, EXPERIMENT, f.PRECISION, f.UNIT, f.M, f.N, f.K, THREADS),
-    *(f.TFLOPS, f.PEAK_PCT, MEDIAN, SPREAD, REL_ERROR),
+    *(f.TFLOPS, f.PEAK_PCT, OVER_FP32, MEDIAN, SPREAD, REL_ERROR),
 ]
 _OTHERS = [
     *(f.BATCH, LAYOUT, ALPHA, BETA, FAST_ACCUMULATION, TRANSFER, f.FLOPS, BEST, f.TFLOPS_WITH_HELPERS, f.PEAK_TFLOPS),

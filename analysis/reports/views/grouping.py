@@ -5,7 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from torchflops.analysis.join.tables import Ledger
-from torchflops.analysis.metrics.ledger import has_known_flops, known_flops, peak_pct, ratio, summed, tflops
+from torchflops.analysis.metrics.ledger import (
+    bandwidth_pct,
+    has_known_flops,
+    known_flops,
+    peak_pct,
+    ratio,
+    summed,
+    tflops,
+)
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.views.sheet import Columns, Sheet
 from torchflops.columns import Array, Coded, Column
@@ -30,6 +38,7 @@ def measures(table: Ledger) -> Columns:
         f.PROFILER_FLOPS: or_none(table.profiler_flops, np.full(len(table), table.profiler_flops.any())),
         f.BYTES: or_none(np.rint(table.bytes.clip(0, 2**62)).astype(np.int64), sized),
         f.GBS: ratio(table.bytes, table.bytes_ns * sized),
+        f.BANDWIDTH_PCT: bandwidth_pct(table),
     }
 
 
@@ -40,7 +49,7 @@ def grouped(
 
     `extra` gets those rows, with the keys and the amounts, and gives more columns.
     """
-    table = summed(ledger, *(key.name for key in keys), *also_by)
+    table = summed(ledger, *map(column_of, keys), *also_by)
     columns: Columns = {
         **{key: _shown(table, key) for key in keys},
         f.LAUNCHES: table.launches,
@@ -54,7 +63,11 @@ def grouped(
 
 
 def _shown(table: Ledger, key: f.Field) -> Column:
-    return table.device.map(lambda device: device.name) if key == f.DEVICE else table.columns[key.name]
+    return table.device.map(lambda device: device.name) if key == f.DEVICE else table.columns[column_of(key)]
+
+
+def column_of(key: f.Field) -> str:
+    return "module_class" if key == f.CLASS else key.name
 
 
 def by_call(ledger: Ledger) -> Ledger:

@@ -37,6 +37,8 @@ def _of_process(launches: Launches) -> Sheet:
             **copied(f.KERNEL, f.OP, f.SHAPE, f.DTYPE, f.CATEGORY, f.UNIT, f.PRECISION),
             **measures(launches),
             **copied(_REASON, f.STEP, f.PHASE, f.MODULE),
+            f.CLASS: launches.module_class,
+            f.LINE: launches.source.map(lambda source: source and source.line),
             f.LABEL: innermost(launches.labels),
         }
     )

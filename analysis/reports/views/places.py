@@ -1,44 +1,101 @@
-"""Where in the program the work was: by module, label and phase."""
+"""Where in the program the work was: by module, class, line, label and phase."""
+
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
 from torchflops.analysis.join.tables import PHASES, Ledger, Phase
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
-from torchflops.analysis.reports.views.grouping import grouped, innermost
-from torchflops.analysis.reports.views.sheet import Columns, Sheet, View
-from torchflops.columns import Groups
+from torchflops.analysis.reports.places import enclosing, is_a_module, module_names, or_else_its_kind, with_lines
+from torchflops.analysis.reports.subject import Subject
+from torchflops.analysis.reports.views.grouping import column_of, grouped, innermost
+from torchflops.analysis.reports.views.sheet import Columns, Sheet, Split, Tree, View
+from torchflops.columns import Array, Groups
 
 _TIMES: dict[Phase, Field] = {"forward": f.FORWARD_TIME, "backward": f.BACKWARD_TIME, "optimizer": f.OPTIMIZER_TIME}
 _FLOPS = {phase: Field(f"{phase}_flops", f.WORK, phase, f"FLOPs in the {phase} phase") for phase in PHASES}
-_SHOWN = [f.FLOPS, f.DURATION, f.TIME_PCT, *_TIMES.values(), f.TFLOPS, f.PEAK_PCT]
+_RATES = [f.TFLOPS, f.PEAK_PCT, f.BANDWIDTH_PCT]
+_SHOWN = [f.FLOPS, f.DURATION, f.TIME_PCT, f.FORWARD_TIME, f.BACKWARD_TIME, *_RATES]
+_TOTAL_FLOPS = Field("total_flops", f.WORK, "FLOP with children", "Its own FLOPs and those of all modules inside it")
+_TOTAL_TIME = Field("total_us", f.TIME, "time with children", "Its own time and that of all modules inside it")
+_NEAR = Field("near_us", f.TIME, "only near", "The time for which this line is only the nearest that is known")
+
+_Extra = Callable[[Ledger, Groups], Columns]
 
 
-def _with_phases(ledger: Ledger, key: Field) -> Sheet:
-    """Each launch counts for its innermost module or label alone, so the rows add up to the total."""
-    groups = Groups.of(ledger.columns[key.name].distinct())
+def _by_place(subject: Subject, split: Split, tree: Tree, extra: _Extra = lambda *_: {}) -> Sheet:
+    """Each launch counts for its innermost place alone, so the rows add up to the total."""
+    ledger = split.prepared(subject.ledger, tree)
+    groups = Groups.of(*(ledger.columns[column_of(key)].distinct() for key in split.keys))
     inside = {phase: ledger.phase.isin(phase) for phase in PHASES}
-    phases: Columns = {
+    columns: Columns = {
         **{_TIMES[phase]: groups.sum(ledger.duration_ns * rows) / 1000 for phase, rows in inside.items()},
         **{_FLOPS[phase]: groups.sum(np.where(rows, ledger.flops, 0)) for phase, rows in inside.items()},
+        **extra(ledger, groups),
     }
-    return grouped(ledger, key, extra=lambda _: phases)
+    return grouped(ledger, *split.keys, extra=lambda _: columns)
 
 
-MODULE_VIEW = View(
-    "module", "Innermost module", lambda subject: _with_phases(subject.ledger, f.MODULE), [f.MODULE, *_SHOWN], "Modules"
-)
-LABEL_VIEW = View(
-    "label",
-    "Innermost label or region",
-    lambda subject: _with_phases(subject.ledger.assign(label=innermost(subject.ledger.labels)), f.LABEL),
-    [f.LABEL, *_SHOWN],
-    "Labels",
-)
+def _with_children(ledger: Ledger, groups: Groups) -> Columns:
+    paths = [path or "" for path in ledger.module[groups.first].tolist()]
+    classes = ledger.module_class[groups.first].tolist()
+    # A model is named by its class, and the first one's paths do not begin with that name.
+    roots = [path for path, kind in zip(paths, classes, strict=True) if path.partition("#")[0] == kind]
+    parents = {path.partition(".")[0] for path in paths if "." in path}
+    unprefixed = [root for root in roots if root not in parents]
+
+    def holders(path: str) -> list[str]:
+        in_first_model = len(unprefixed) == 1 and is_a_module(path) and path.partition(".")[0] not in roots
+        return [*enclosing(path), *unprefixed * in_first_model]
+
+    def totals(own: Array) -> Array:
+        sums = Counter[str]()
+        for path, amount in zip(paths, groups.sum(own).tolist(), strict=True):
+            sums.update(dict.fromkeys(holders(path), amount))
+        return np.array([sums[path] for path in paths], own.dtype)
+
+    return {_TOTAL_FLOPS: totals(ledger.flops), _TOTAL_TIME: totals(ledger.duration_ns) / 1000}
+
+
+def _near(ledger: Ledger, groups: Groups) -> Columns:
+    return {_NEAR: groups.sum(ledger.duration_ns * ledger.source.test(lambda source: source and source.near)) / 1000}
+
+
+_MODULES = Split([f.MODULE], lambda ledger, tree: ledger.assign(module=module_names(ledger, tree.depth, tree.fold)))
+_CLASSES = Split([f.CLASS], lambda ledger, _: ledger.assign(module_class=or_else_its_kind(ledger, ledger.module_class)))
+_LINES = Split([f.LINE, f.FUNCTION], lambda ledger, _: with_lines(ledger))
+_LABELS = Split([f.LABEL], lambda ledger, _: ledger.assign(label=innermost(ledger.labels)))
+
+
+def module_view(tree: Tree) -> View:
+    own = [f.FLOPS.headed("own FLOP"), f.DURATION.headed("own time"), f.TIME_PCT, _TOTAL_FLOPS, _TOTAL_TIME]
+    return View(
+        "module",
+        "Innermost module, with its own share; --depth rolls modules up",
+        lambda subject: _by_place(subject, _MODULES, tree, _with_children),
+        [f.MODULE, *(_SHOWN if tree.depth else [*own, f.FORWARD_TIME, f.BACKWARD_TIME, *_RATES])],
+        "Modules",
+        split=_MODULES,
+    )
+
+
+def _view(name: str, meaning: str, split: Split, shown: list[Field], title: str, extra: _Extra = lambda *_: {}) -> View:
+    def build(subject: Subject) -> Sheet:
+        return _by_place(subject, split, Tree(), extra)
+
+    return View(name, meaning, build, [*split.keys, *shown], title, split=split)
+
+
+CLASS_VIEW = _view("class", "Class of the innermost module", _CLASSES, _SHOWN, "Classes")
+LINE_VIEW = _view("line", "Line of your code or the model's", _LINES, [*_SHOWN, _NEAR], "Lines", _near)
+LABEL_VIEW = _view("label", "Innermost label or region", _LABELS, [*_SHOWN[:5], f.OPTIMIZER_TIME, *_RATES], "Labels")
 PHASE_VIEW = View(
     "phase",
     "Forward, backward and optimizer",
     lambda subject: grouped(subject.ledger, f.PHASE),
-    [f.PHASE, f.FLOPS, f.DURATION, f.TIME_PCT, f.TFLOPS, f.PEAK_PCT],
+    [f.PHASE, f.FLOPS, f.DURATION, f.TIME_PCT, *_RATES],
     None,
+    split=Split([f.PHASE]),
 )

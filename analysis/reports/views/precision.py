@@ -9,7 +9,7 @@ from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
 from torchflops.analysis.reports.subject import Subject
 from torchflops.analysis.reports.views.grouping import grouped
-from torchflops.analysis.reports.views.sheet import Columns, Sheet, View
+from torchflops.analysis.reports.views.sheet import Columns, Sheet, Split, View
 from torchflops.columns import apply
 from torchflops.names import Precision, Unit
 
@@ -60,4 +60,5 @@ PRECISION_VIEW = View(
     _build,
     [f.UNIT, f.PRECISION, f.TFLOPS, f.PEAK_TFLOPS, f.PEAK_PCT, SPEEDUP, f.FLOPS, f.DURATION, f.TIME_PCT],
     None,
+    split=Split([f.UNIT, f.PRECISION]),
 )

@@ -2,12 +2,14 @@
 
 from operator import itemgetter
 
+from torchflops.analysis.metrics.collectives import waits_by_rank
 from torchflops.analysis.metrics.digest import Process
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
 from torchflops.analysis.reports.subject import Subject
+from torchflops.analysis.reports.views.collectives import WAIT
 from torchflops.analysis.reports.views.grouping import grouped
-from torchflops.analysis.reports.views.sheet import Columns, Sheet, View
+from torchflops.analysis.reports.views.sheet import Columns, Sheet, Split, View
 from torchflops.columns import Groups
 
 _COMPUTE = Field("compute_us", f.TIME, "compute", "Busy time without collectives, in which the faster ranks wait")
@@ -28,6 +30,8 @@ def _build(subject: Subject) -> Sheet:
         _COMMUNICATION: groups.sum(ranks.duration_ns * communicating) / 1000,
         _EXPOSED: groups.sum(ranks.busy_ns * communicating) / 1000,
     }
+    waits = waits_by_rank(subject.exchanges)
+    times[WAIT] = ranks.rank[groups.first].map(lambda rank: waits[rank] / 1000 if rank in waits else None)
     sheet = grouped(ranks, f.RANK, extra=lambda _: times)
     processes = {process.metadata.rank or 0: process for process in subject.job.digest.processes}
     facts = [_facts(processes[row["rank"]]) for row in sheet.rows()]
@@ -53,6 +57,7 @@ RANK_VIEW = View(
     "rank",
     "Process of a job",
     _build,
-    [f.RANK, _HOST, f.FLOPS, _COMPUTE, _EXPOSED, f.TFLOPS, f.PEAK_PCT, _ALLOCATED],
+    [f.RANK, _HOST, f.FLOPS, _COMPUTE, _EXPOSED, WAIT, f.TFLOPS, f.PEAK_PCT, _ALLOCATED],
     "Ranks",
+    split=Split([f.RANK]),
 )

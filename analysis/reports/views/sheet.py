@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchflops.analysis.join.tables import Ledger
 from torchflops.analysis.reports.fields import Field
 from torchflops.analysis.reports.subject import Subject
 from torchflops.columns import Array, Column, Table
@@ -40,6 +41,25 @@ class Sheet:
 
 
 @dataclass(frozen=True)
+class Tree:
+    """How modules are rolled up."""
+
+    depth: int | None = None
+    """The parts of a module's path to keep."""
+    fold: bool = False
+    """Whether repeated layers share a row."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a view divides the ledger, which is all that it takes to combine it with others."""
+
+    keys: Sequence[Field]
+    prepared: Callable[[Ledger, Tree], Ledger] = lambda ledger, _: ledger
+    """With a column for each key."""
+
+
+@dataclass(frozen=True)
 class View:
     name: str
     meaning: str
@@ -51,3 +71,4 @@ class View:
     """Its heading on the page. None keeps it off the page."""
     key: Field | None = None
     """The column without which that table says nothing; by default the first."""
+    split: Split | None = None

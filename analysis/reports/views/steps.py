@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
 from torchflops.analysis.reports.subject import Subject
-from torchflops.analysis.reports.views.sheet import Sheet, View
+from torchflops.analysis.reports.views.sheet import Sheet, Split, View
 
 _STEP_TIME = Field("step_us", f.TIME, "step time", "Until the step's host span and the GPU work that it launched end")
 _UNPROFILED = Field(
@@ -31,6 +31,7 @@ _OTHERS = [
     Field("mfu_peak_tflops", f.RATE, "reference peak", "What MFU and HFU are taken against, over all devices"),
     Field("mfu_withheld", f.TEXT, "MFU withheld", "Why the step has no MFU"),
     *(STAGE, MODEL_FLOPS),
+    Field("model_tflops", f.RATE, "model TFLOP/s", "Model FLOPs over the step's time"),
     Field(
         "mfu_bound", f.TEXT, "MFU bound", "`at least` on profiled time, `at most` on bounded FLOPs, `roughly` on both"
     ),
@@ -74,4 +75,5 @@ STEP_VIEW = View(
         TOKEN_RATE,
     ],
     "Steps",
+    split=Split([f.STEP]),
 )

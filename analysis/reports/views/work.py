@@ -6,7 +6,7 @@ from torchflops.analysis.metrics.ledger import judged_rows, tflops
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.subject import Subject
 from torchflops.analysis.reports.views.grouping import by_call, grouped
-from torchflops.analysis.reports.views.sheet import Columns, Sheet, View
+from torchflops.analysis.reports.views.sheet import Columns, Sheet, Split, View
 from torchflops.columns import Column
 
 
@@ -18,8 +18,20 @@ OP_VIEW = View(
     "op",
     "Owning operator, or else the innermost",
     lambda subject: grouped(subject.ledger, f.OP, extra=_with_helpers),
-    [f.OP, f.CALLS, f.FLOPS, f.DURATION, f.TIME_PCT, f.TFLOPS, f.TFLOPS_WITH_HELPERS, f.PEAK_PCT, f.GBS],
+    [
+        f.OP,
+        f.CALLS,
+        f.FLOPS,
+        f.DURATION,
+        f.TIME_PCT,
+        f.TFLOPS,
+        f.TFLOPS_WITH_HELPERS,
+        f.PEAK_PCT,
+        f.GBS,
+        f.BANDWIDTH_PCT,
+    ],
     "Operators",
+    split=Split([f.OP]),
 )
 
 
@@ -37,17 +49,31 @@ SHAPE_VIEW = View(
     "shape",
     "Operator, shape and precision",
     _by_shape,
-    [f.OP, f.SHAPE, f.PRECISION, f.UNIT, f.CALLS, f.DURATION, f.TFLOPS, f.TFLOPS_WITH_HELPERS, f.PEAK_PCT, f.GBS],
+    [
+        f.OP,
+        f.SHAPE,
+        f.PRECISION,
+        f.UNIT,
+        f.CALLS,
+        f.DURATION,
+        f.TFLOPS,
+        f.TFLOPS_WITH_HELPERS,
+        f.PEAK_PCT,
+        f.GBS,
+        f.BANDWIDTH_PCT,
+    ],
     "Shapes",
     key=f.SHAPE,
+    split=Split([f.SHAPE, f.OP, f.DTYPE, f.UNIT, f.PRECISION], lambda ledger, _: by_call(ledger)),
 )
 
 KERNEL_VIEW = View(
     "kernel",
     "Kernel name",
     lambda subject: grouped(subject.ledger, f.KERNEL, f.UNIT, f.PRECISION),
-    [f.KERNEL, f.UNIT, f.PRECISION, f.LAUNCHES, f.DURATION, f.TIME_PCT, f.TFLOPS, f.PEAK_PCT, f.GBS],
+    [f.KERNEL, f.UNIT, f.PRECISION, f.LAUNCHES, f.DURATION, f.TIME_PCT, f.TFLOPS, f.PEAK_PCT, f.GBS, f.BANDWIDTH_PCT],
     "Kernels",
+    split=Split([f.KERNEL]),
 )
 
 
@@ -68,6 +94,7 @@ CATEGORY_VIEW = View(
     "category",
     "Kind of work, and idle time",
     _by_category,
-    [f.CATEGORY, f.LAUNCHES, f.BUSY, f.TIME_PCT, f.FLOPS, f.TFLOPS, f.BYTES, f.GBS],
+    [f.CATEGORY, f.LAUNCHES, f.BUSY, f.TIME_PCT, f.FLOPS, f.TFLOPS, f.PEAK_PCT, f.BYTES, f.GBS, f.BANDWIDTH_PCT],
     "Time by category",
+    split=Split([f.CATEGORY]),
 )

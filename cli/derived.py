@@ -1,0 +1,117 @@
+"""`compare` and `project`."""
+
+from typing import Annotated
+
+import typer
+
+from torchflops.cli import terminal
+from torchflops.cli.reading import (
+    TABLE_ROWS,
+    ByOption,
+    CaptureOption,
+    DepthOption,
+    FoldOption,
+    FormulasOption,
+    LabelOption,
+    ReportOutput,
+    StepOption,
+    TopOption,
+    folds,
+    load_formulas,
+    read_report,
+    without_blas_threads,
+)
+from torchflops.cli.terminal import FormatOption, HardwareOption
+from torchflops.errors import TorchflopsError, say
+from torchflops.files import checked_output
+
+
+def compare(
+    before: str,
+    after: str,
+    max_slowdown: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Exit with 1 if a step's time or its busy time grew by more."),
+    ] = None,
+    by: ByOption = None,
+    depth: DepthOption = None,
+    fold: FoldOption = None,
+    top: TopOption = 12,
+    step: StepOption = None,
+    label: LabelOption = None,
+    form: FormatOption = None,
+    output: ReportOutput = None,
+    formulas: FormulasOption = None,
+) -> None:
+    """Show what changed between two runs, and fail on a slowdown."""
+    without_blas_threads()
+    from torchflops.analysis.render.compare_layout import change_blocks, comparison_blocks
+    from torchflops.analysis.reports.compare.gate import check_comparable
+    from torchflops.analysis.reports.compare.runs import TwoRuns
+    from torchflops.analysis.reports.views.catalogue import views_named
+    from torchflops.analysis.reports.views.sheet import Tree
+    from torchflops.api import of_a_trace
+
+    chosen = terminal.chosen_format(form, output, ("table", "csv", "json"))
+    if max_slowdown != max_slowdown:
+        raise TorchflopsError("--max-slowdown must be a number")
+    views_named(by or "shape", tree := Tree(depth, folds(fold, chosen)))
+    load_formulas(formulas)
+    old, new = (of_a_trace(read_report([trace], step, label), "compare") for trace in (before, after))
+    output = output and checked_output(output, overwrite=True, inputs=[*old.inputs, *new.inputs, *(formulas or ())])
+    runs = TwoRuns(old.results, new.results)
+    if max_slowdown is not None:
+        check_comparable(runs.before, runs.after, "--max-slowdown")
+    sheet = runs.by(by or "shape", tree)
+    terminal.show(
+        chosen,
+        lambda: change_blocks(sheet, top) if by else comparison_blocks(runs, top),
+        lambda: sheet.table,
+        None if by else lambda: runs.summary,
+        output,
+    )
+    if max_slowdown is not None and (slowdown := runs.summary["slowdown_pct"] or 0) > max_slowdown:
+        what = runs.summary["slowdown_of"].replace("busy time", f"busy time a {runs.per}")
+        say(f"failed: {what} grew by {slowdown:.1f}%, more than the {max_slowdown:g}% allowed")
+        raise typer.Exit(1)
+
+
+def project(
+    traces: Annotated[list[str], typer.Argument(metavar="TRACE...", help="A trace, or a job's folder.")],
+    to: Annotated[str, typer.Option(metavar="NAME|FILE", help="A GPU that `devices` lists, or a device file.")],
+    by: ByOption = None,
+    depth: DepthOption = None,
+    fold: FoldOption = None,
+    top: TopOption = TABLE_ROWS,
+    step: StepOption = None,
+    label: LabelOption = None,
+    form: FormatOption = None,
+    output: ReportOutput = None,
+    hardware: HardwareOption = None,
+    formulas: FormulasOption = None,
+    capture: CaptureOption = None,
+) -> None:
+    """Estimate a run's step time and MFU on another GPU, and whether it fits there."""
+    without_blas_threads()
+    from torchflops.analysis.devices.choice import choose_hardware
+    from torchflops.analysis.render.blocks import first_rows
+    from torchflops.analysis.render.project_layout import projection_blocks
+    from torchflops.analysis.reports.projection import Elsewhere
+    from torchflops.analysis.reports.views.catalogue import views_named
+    from torchflops.analysis.reports.views.sheet import Tree
+    from torchflops.api import of_a_trace
+
+    chosen, target = terminal.chosen_format(form, output, ("table", "csv", "json")), choose_hardware(to)
+    views_named(by or "category", tree := Tree(depth, folds(fold, chosen)))
+    load_formulas(formulas)
+    report = of_a_trace(read_report(traces, step, label, hardware, capture=capture), "project")
+    inputs = [*report.inputs, to, hardware or "", *(formulas or ())]
+    output = output and checked_output(output, overwrite=True, inputs=inputs)
+    sheet = (elsewhere := Elsewhere(report.results, target)).by(by or "category", tree)
+    terminal.show(
+        chosen,
+        lambda: first_rows(sheet, list(sheet.columns), top) if by else projection_blocks(elsewhere.summary),
+        lambda: sheet.table,
+        None if by else lambda: elsewhere.summary,
+        output,
+    )
