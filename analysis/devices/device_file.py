@@ -10,7 +10,7 @@ from torchflops.analysis.devices.hardware import FP8_BLOCK_SCALED, FP16_ACCUMULA
 from torchflops.errors import TorchflopsError
 from torchflops.names import UNITS, check_precision, check_unit
 
-_NUMBERS = ("bandwidth_gbs", "sm_count", "boost_clock_mhz", "tensor_clock_mhz")
+_NUMBERS = ("bandwidth_gbs", "memory_gb", "sm_count", "boost_clock_mhz", "tensor_clock_mhz")
 _SUSTAINED = "sustained"
 
 

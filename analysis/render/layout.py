@@ -1,6 +1,7 @@
 """What the default report and a view say, as blocks."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torchflops.analysis.metrics.gap import AT_PEAK
 from torchflops.analysis.render.bench_layout import bench_blocks
@@ -12,11 +13,13 @@ from torchflops.analysis.reports.formatting import percent, size, time
 from torchflops.analysis.reports.records import Coverage, DeviceRecord, Summary
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.sheet import View
+from torchflops.columns import Coded
 from torchflops.errors import plural
 from torchflops.trace.metadata import Observed
 
 _TOP_FINDINGS = 3
 _VISIBLE_PCT = 0.5
+_STRETCHED = 1.05
 _HOW_TO_GET = "`torchflops record` does, and so does torch.profiler with with_stack=True."
 
 
@@ -38,12 +41,28 @@ def view_blocks(results: Results, view: View, most: int) -> list[Block]:
     blocks = first_rows(table, view.shown, most) or [Line(f"This trace has nothing to show by {view.name}.")]
     if view.name == "step":
         blocks += step_lines(results.summary)
+    elif view.split and len(table) and (summed_over := _summed_over(results, view.name.split(","))):
+        blocks.append(Line(f"Amounts are sums over {summed_over}."))
     if view.name == "gap":
         blocks += _gap(results.summary)
-    for name, column in ("module", "module"), ("class", "module_class"), ("line", "source"):
-        if name in view.name.split(",") and not results.ledger.columns[column].test(bool).any():
-            blocks.append(Line(f"This trace does not say which {name} did the work. {_HOW_TO_GET}"))
+    for name in unrecorded_places(results, view):
+        blocks.append(Line(f"This trace does not say which {name} did the work. {_HOW_TO_GET}"))
     return blocks
+
+
+def _summed_over(results: Results, apart: list[str]) -> str:
+    processes = results.job.digest.processes
+    counts = {"step": max(len(each.steps) for each in processes), "rank": len(processes)}
+    return " and ".join(plural(number, name) for name, number in counts.items() if number > 1 and name not in apart)
+
+
+def unrecorded_places(results: Results, view: View) -> list[str]:
+    places: dict[str, Coded[Any]] = {
+        "module": results.ledger.module,
+        "class": results.ledger.module_class,
+        "line": results.ledger.source,
+    }
+    return [name for name in view.name.split(",") if name in places and not places[name].test(bool).any()]
 
 
 def _heading(summary: Summary) -> str:
@@ -98,7 +117,9 @@ def _time_table(summary: Summary) -> Iterator[Block]:
         over_all = ", over all devices" * (
             sum(device["count"] for device in summary["devices"] if device["is_gpu"]) > 1
         )
-        yield Line("Where a step's time goes" if step_us else f"Where the time goes{over_all}", style="heading")
+        heading = "Where a step's time goes" if step_us else f"Where the time goes{over_all}"
+        is_stretched = step_us and stages[0]["busy_us"] > _STRETCHED * step_us
+        yield Line(heading + ", as the profiler stretched it" * bool(is_stretched), style="heading")
         yield grid(rows, [f.CATEGORY, f.BUSY.headed("time"), f.TIME_PCT, f.BANDWIDTH_PCT.headed("of memory bandwidth")])
     if totals["idle_withheld"]:
         yield Line(f"Idle time is withheld: {totals['idle_withheld']}.")

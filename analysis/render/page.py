@@ -14,10 +14,10 @@ from torchflops.analysis.data import DATA
 from torchflops.analysis.render import layout
 from torchflops.analysis.render.blocks import Block, grid
 from torchflops.analysis.render.plots import NothingToPlotError, draw, render
-from torchflops.analysis.reports.formatting import percent, time
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.catalogue import VIEWS
 from torchflops.analysis.reports.views.ranks import RANK_VIEW
+from torchflops.analysis.reports.views.sheet import View
 from torchflops.errors import printable
 from torchflops.names import PLOTS
 
@@ -29,7 +29,12 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(DATA), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals |= {"time": time, "percent": percent, "printable": printable, "longest": _LONGEST_TEXT}
+    environment.globals |= {
+        "saving": layout.saving_text,
+        "where": layout.where_text,
+        "printable": printable,
+        "longest": _LONGEST_TEXT,
+    }
     return environment
 
 
@@ -67,5 +72,9 @@ def _tables(results: Results) -> Iterator[dict[str, Any]]:
     for view in filter(attrgetter("title"), VIEWS.values()):
         sheet, key = view.build(results), view.key or view.shown[0]
         rows = sheet[:MOST_ROWS].rows()
-        if any(row.get(key.name) is not None for row in rows) and (view is not RANK_VIEW or len(rows) > 1):
+        if any(row.get(key.name) is not None for row in rows) and _has_something_to_say(results, view):
             yield {"view": view.name, "heading": view.title, "grid": grid(rows, view.shown), "total": len(sheet)}
+
+
+def _has_something_to_say(results: Results, view: View) -> bool:
+    return len(results.job.digest.processes) > 1 if view is RANK_VIEW else not layout.unrecorded_places(results, view)

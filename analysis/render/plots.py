@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, N
 from torchflops.analysis.join.tables import Ledger
 from torchflops.analysis.metrics.gap import AT_PEAK
 from torchflops.analysis.metrics.ledger import judged_rows, summed, tflops
-from torchflops.analysis.reports.formatting import percent, significant, time
+from torchflops.analysis.reports.formatting import flop_rate, percent, rate_unit, significant, time
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.bench import bench_results
 from torchflops.columns import Array
@@ -26,6 +26,8 @@ _COLOURS = ("#000000", "#D55E00", "#E69F00", "#56B4E9", "#0072B2", "#009E73", "#
 _STYLES = dict(zip(PRECISIONS, zip(_COLOURS, "Ds^voP*X", strict=True), strict=True))
 GREY = "#8A8A8A"
 _MOST_POINTS = 150
+_VISIBLE = 0.005  # of the time
+_DASHES: Any = {"linewidth": 1, "linestyle": "--", "zorder": 1}
 SETTINGS: Any = {
     "text.parse_math": False,  # a name with dollar signs is text
     "text.usetex": False,
@@ -86,7 +88,7 @@ def _series(table: Ledger) -> dict[tuple[Any, ...], Ledger]:
 def _points(axes: Axes, key: tuple[Any, ...], x: Any, y: Any, joined: bool = False) -> str:
     unit, precision, peak = key
     colour, marker = _STYLES.get(precision, (GREY, "."))
-    label = _name(unit, precision) + (f" (peak {significant(peak)})" if peak else "")
+    label = _name(unit, precision) + (f" (peak {significant(peak) if peak >= 1 else flop_rate(peak)})" if peak else "")
     fill = colour if unit == "tensor_core" else "white"
     axes.plot(
         x,
@@ -110,42 +112,58 @@ def _log_ticks(decades: float) -> Locator:
 def _finish(axes: Axes, x: str, log: bool = True) -> None:
     if log:
         axes.set(xscale="log", yscale="log")
+    unit, factor = rate_unit(axes.dataLim.ymax)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value * factor:,.10g}"))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
         axis.set_minor_locator(NullLocator())
         if log:
             axis.set_major_locator(_log_ticks(np.ptp(np.log10(axis.get_view_interval()))))
-    axes.set(xlabel=x, ylabel="TFLOP/s")
+    axes.set(xlabel=x, ylabel=unit)
     axes.grid()
     axes.legend(loc="upper left", bbox_to_anchor=(1.0, 1.0), frameon=False, fontsize=8, handletextpad=0.4)
 
 
 def _roofline(results: Results, axes: Axes) -> str:
     ledger = judged_rows(results.ledger)
-    table = summed(
-        ledger[(ledger.math_ns > 0) & (ledger.bytes > 0)], "unit", "precision", "peak", "op", "shape", "kernel"
-    )
-    if not len(table):
+    keys = ("unit", "precision", "peak", "op", "shape", "kernel")
+    table = _longest(summed(ledger[(ledger.math_ns > 0) & (ledger.bytes > 0)], *keys))
+    moving = _longest(summed(ledger[(ledger.call_ns == 0) & (ledger.streamed_ns > 0)], "op", "shape"))
+    if not (len(table) or len(moving)):
         raise NothingToPlotError("a roofline needs operators with known FLOPs and bytes, and this trace has none")
-    table = table[np.argsort(-table.duration_ns)[:_MOST_POINTS]]
-    intensity = table.flops.astype(float) / table.bytes
     hardware = ledger.device.at(0).hardware if len(ledger.device.distinct().values) == 1 else None
     bandwidth = hardware and hardware.bandwidth_gbs
     ridges = [1000 * peak / bandwidth for peak in table.peak.values if peak and bandwidth]
-    x = np.geomspace(min([intensity.min(), *ridges]) / 4, max([intensity.max(), *ridges]) * 4, 200)
+    marks = [*(table.flops.astype(float) / table.bytes), *ridges] or [4.0]
+    x = np.geomspace(min(marks) / (16 if len(moving) else 4), max(marks) * 4, 200)
     for key, rows in _series(table).items():
         colour = _points(axes, key, rows.flops.astype(float) / rows.bytes, tflops(rows))
         if key[2]:
-            axes.plot(
-                x,
-                np.minimum(key[2], x * (bandwidth or np.inf) / 1000),
-                color=colour,
-                linewidth=1,
-                linestyle="--",
-                zorder=1,
-            )
+            axes.plot(x, np.minimum(key[2], x * (bandwidth or np.inf) / 1000), color=colour, **_DASHES)
+    if len(moving) and bandwidth:
+        _under_the_slope(axes, moving, x[0], bandwidth, ledger.duration_ns.sum())
     _finish(axes, "FLOP per byte moved" + (f"; the slope is {bandwidth:,.0f} GB/s" if bandwidth else ""))
     return "Roofline"
+
+
+def _longest(table: Ledger) -> Ledger:
+    return table[np.argsort(-table.duration_ns)[:_MOST_POINTS]]
+
+
+def _under_the_slope(axes: Axes, table: Ledger, start: float, bandwidth: float, whole_ns: int) -> None:
+    """Kernels without dense FLOPs have no intensity. In their band, only the distance from the slope counts."""
+    band, table = np.array([start, 3 * start]), table[table.duration_ns > _VISIBLE * whole_ns]
+    x = np.geomspace(band[0], band[1], len(table) + 2)[1:-1]
+    axes.axvspan(*band, color="#F2F2F2", zorder=0)
+    axes.plot(band, band * bandwidth / 1000, color=GREY, **_DASHES)
+    axes.scatter(
+        x,
+        x * table.bytes / table.bytes_ns / 1000,
+        8 + 600 * table.duration_ns / whole_ns,
+        color=GREY,
+        alpha=0.7,
+        label="no dense FLOPs: below the\nslope by their share of\nbandwidth, sized by time",
+    )
 
 
 def _sides_of_squares(table: Ledger) -> Array:
@@ -158,11 +176,11 @@ def _sizes(results: Results, axes: Axes) -> str:
     if not len(table):
         raise NothingToPlotError("throughput against size needs GEMMs with recorded shapes, and this trace has none")
     square = table.gemm.test(lambda gemm: gemm and gemm.m == gemm.n == gemm.k and gemm.batch == 1).all()
-    table = table[np.argsort(-table.duration_ns)[:_MOST_POINTS]]
+    table = _longest(table)
     for key, rows in _series(table[np.argsort(sizes := _sides_of_squares(table))]).items():
         colour = _points(axes, key, _sides_of_squares(rows), tflops(rows), joined=bool(square))
         if key[2]:
-            axes.axhline(key[2], color=colour, linewidth=1, linestyle="--", zorder=1)
+            axes.axhline(key[2], color=colour, **_DASHES)
     _finish(
         axes,
         "n of an n x n x n product"
@@ -217,21 +235,22 @@ def _units(results: Results, axes: Axes) -> str:
     rows = [row for row in results.summary["precision"] if row["tflops"] or row["flops"] is None]
     if not any(row["tflops"] for row in rows):
         raise NothingToPlotError("this trace has no counted arithmetic to compare units by")
-    peaks = [row["peak_tflops"] or 0 for row in rows]
+    unit, factor = rate_unit(max(row["tflops"] or 0 for row in rows))
+    rates, peaks = ([factor * (row[name] or 0) for row in rows] for name in ("tflops", "peak_tflops"))
     axes.barh(range(len(rows)), peaks, 0.68, fill=False, edgecolor=GREY, linewidth=0.8, linestyle="--")
     _bars(
         axes,
         [_name(row["unit"], row["precision"]) for row in rows],
-        [row["tflops"] or 0 for row in rows],
-        [max(peak, row["tflops"] or 0) for peak, row in zip(peaks, rows, strict=True)],
+        rates,
+        list(map(max, peaks, rates)),
         [
-            (significant(row["tflops"]) if row["tflops"] else "no FLOP count")
+            (significant(factor * row["tflops"]) if row["tflops"] else "no FLOP count")
             + (f" ({row['peak_pct']:.0f}% of peak)" if row["peak_pct"] else "")
             for row in rows
         ],
         ["#0072B2" if row["unit"] == "tensor_core" else "#E69F00" for row in rows],
     )
-    axes.set_xlabel("TFLOP/s" + "; outlines are dense peaks" * any(peaks))
+    axes.set_xlabel(unit + "; outlines are dense peaks" * any(peaks))
     return "Throughput by unit"
 
 

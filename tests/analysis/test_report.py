@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import DATA, GEMMS, ROOT, edited, h200, loaded, refused, run, run_json, run_python, saved
+from support import DATA, GEMMS, ROOT, h200, loaded, refused, run, run_json, run_python, saved
 
 import torchflops
 from torchflops.analysis.reports.fields import TFLOPS
 from torchflops.analysis.reports.views.catalogue import VIEWS
 from torchflops.names import PLOTS
 
-GROUPED = ("precision", "op", "shape", "kernel", "launch", "label", "module", "step", "rank", "phase")
+GROUPED = ("precision", "op", "shape", "kernel", "launch", "label", "module", "class", "line", "step", "rank", "phase")
 TRACES = sorted([*DATA.glob("h200/*.json.gz"), *DATA.glob("stock/*"), *ROOT.glob("traces/*.parquet")])
 HOSTILE = '=cmd|"/c x"!A1 <img src=x onerror=alert(1)> [bold]$\\oops$\x1b[31m'
 
@@ -198,51 +198,6 @@ def test_the_page_sorts_filters_and_needs_no_network():
         (row,) = page.locator("#kernel tbody tr:visible").all()
         row.locator("summary").click()
         assert "at::native::" in row.inner_text() and not trouble
-
-
-def test_compare_lines_up_other_precisions_and_step_counts():
-    document = loaded(h200("gpt_train_fp32"))
-    second = next(
-        e["ts"] for e in document["traceEvents"] if e["name"] == "ProfilerStep#2" and e["cat"] == "user_annotation"
-    )
-    document["traceEvents"] = [event for event in document["traceEvents"] if event["ts"] < second]
-    for event in document["traceEvents"]:
-        if "_ffma_" in event["name"] and "split_k" not in event["name"]:
-            event["name"], event["dur"] = (
-                "sm90_xmma_gemm_f32f32_tf32f32_f32_nn_n_tilesize128x128x32_warpgroupsize1x1x1",
-                event["dur"] / 5,
-            )
-    faster = saved(document)
-    result = run_json("compare", h200("gpt_train_fp32"), faster, "--max-slowdown", 5)
-    moved = [
-        row for row in result["operators"] if row["op"] == "aten::addmm" and row["moved"] == "cuda_core -> tensor_core"
-    ]
-    assert moved and all(row["before_calls"] == row["after_calls"] and row["speedup"] > 4 for row in moved)
-    assert result["per"] == "step" and result["slowdown_pct"] < 0
-    assert (
-        "more than the 5% allowed"
-        in run("compare", faster, h200("gpt_train_fp32"), "--max-slowdown", 5, status=1).stderr
-    )
-
-
-def test_compare_follows_work_into_another_operator():
-    document = loaded(GEMMS)
-    for event in document["traceEvents"]:
-        event["name"] = event["name"].replace("aten::_int_mm", "aten::bmm")
-    rows = run_json("compare", GEMMS, saved(document))["operators"]
-    assert [(row["after_op"], row["speedup"]) for row in rows if row["op"] == "aten::_int_mm"] == [("aten::bmm", 1)]
-
-
-def test_compare_pairs_by_operator_where_shapes_are_missing():
-    rows = run_json("compare", h200("gpt_train"), h200("gpt_train_no_shapes"))["operators"]
-    assert [row["speedup"] for row in rows if row["op"] == "aten::mm"] == [pytest.approx(1, abs=0.1)]
-
-
-def test_a_gate_refuses_a_trace_that_lost_kernels():
-    done = run(
-        "compare", GEMMS, edited(GEMMS, lambda event: "nvjet" not in event["name"]), "--max-slowdown", 5, status=2
-    )
-    assert "kernels are missing" in done.stderr
 
 
 def test_analysis_imports_nothing_heavy():

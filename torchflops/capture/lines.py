@@ -20,14 +20,16 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _paths: dict[str, str | None] = {}
 """By a file's full name. None for one that is neither the user's nor a model's."""
 _markers: dict[tuple[str, str, int], str] = {}
-_LINE = markers.encode("line", "")
+_LINE, _NEAR_LINE = markers.encode("line", ""), markers.encode("line", "", near=True)
 
 
 def mark_line(frame: FrameType | None) -> None:
-    """Leaves a `line` event that says who is calling."""
-    if torch.autograd.profiler._is_profiler_enabled and (marker := with_line(_LINE, frame)) is not _LINE:
-        with torch._C._profiler._RecordFunctionFast(marker):
-            pass
+    """Leaves a `line` event that says who is calling. Compiled code knows only its function."""
+    if frame and torch.autograd.profiler._is_profiler_enabled:
+        plain = _NEAR_LINE if _is_generated(frame.f_globals) else _LINE
+        if (marker := with_line(plain, frame)) is not plain:
+            with torch._C._profiler._RecordFunctionFast(marker):
+                pass
 
 
 def with_line(marker: str, frame: FrameType | None) -> str:
@@ -56,19 +58,25 @@ def _place(path: str, number: int | None, function: str) -> dict[str, Any]:
     return {"line": f"{path}:{number or 0}", "function": function.replace(".<locals>", "")}
 
 
+def _is_generated(names: dict[str, Any]) -> bool:
+    return "extern_kernels" in names
+
+
 def _path_of(file: str, names: dict[str, Any]) -> str | None:
     if file not in _paths:
-        _paths[file] = _shortened(file, str(names.get("__name__")), "extern_kernels" in names)
+        _paths[file] = _shortened(file, str(names.get("__name__")), _is_generated(names))
     return _paths[file]
 
 
 def _shortened(file: str, module: str, is_generated: bool) -> str | None:
     installed = _INSTALLED.match(file)
     is_standard = not installed and file.startswith((_STANDARD_LIBRARY, "<frozen ", "<eval_with_key"))
-    if is_generated or is_standard or module.partition(".")[0] in PLUMBING:
+    inside = PurePath(file[installed.end() if installed else 0 :]).as_posix()
+    # Code that torch generates has no module, and names the file that wrote it.
+    if is_generated or is_standard or not PLUMBING.isdisjoint((module.partition(".")[0], inside.partition("/")[0])):
         return None
     if installed or file.startswith("<"):
-        return PurePath(file[installed.end() if installed else 0 :]).as_posix()
+        return inside
     path = Path(file)
     with suppress(OSError, RuntimeError, ValueError):
         if Path.cwd() not in Path.home().parents and Path.cwd().parents:

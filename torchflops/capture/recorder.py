@@ -95,6 +95,7 @@ class Recorder:
             self._spool.facts.has_computed = True
 
     def mark_step(self) -> None:
+        self._observers.mark_line()
         self._observers.steps.guarded(self.steps.advance)(MANUAL)
 
     def finish(self, why_partial: str | None = None, *, program_ended: bool = False, runs_on: bool = False) -> None:

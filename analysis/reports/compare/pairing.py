@@ -1,7 +1,8 @@
 """Lines up the rows of two runs: by a view's keys, or operator by operator where the operators may differ."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from math import isclose
 from typing import Any
 
 from torchflops.analysis.join.tables import Ledger
@@ -61,26 +62,21 @@ def by_keys(old: list[Row], new: list[Row], keys: Sequence[Field]) -> Sheet:
 def by_operator(old: list[Row], new: list[Row]) -> Sheet:
     """Another precision, back end or compiler can change the operators and leave the work the same."""
     rows: list[Row] = []
-    left: _Pair = [], []
+    left: list[_Pair] = []
     # A call's helper kernels stay with it.
     works = {_call(row): _work(row) for row in (*old, *new) if row["flops"]}
-    families = set(works.values())
-    for work, pair in _grouped((old, new), lambda row: works.get(_call(row)) or _call(row)).items():
-        if not all(pair):
-            left = left[0] + pair[0], left[1] + pair[1]
-        elif work in families and not _have_the_same_calls(pair):
-            rows.append(_operator_row(pair))
-        else:
-            rows += map(_operator_row, _grouped(pair, _call).values())
+    for pair in _grouped((old, new), lambda row: works.get(_call(row)) or _call(row)).values():
+        calls = _grouped(pair, _call).values()
+        kept = [each for each in calls if all(each) and (len(calls) == 1 or _are_as_often(each))]
+        rest = _joined(each for each in calls if not any(each is other for other in kept))
+        rows += map(_operator_row, kept + [rest] * all(rest))
+        left += [rest] * (not all(rest))
     counted = {op for op, _ in works}
     for key in lambda row: row["op"] if row["op"] in counted else _call(row), _kind:
-        pairs = _grouped(left, key).values()
+        pairs = _grouped(_joined(left), key).values()
         rows += (_operator_row(pair) for pair in pairs if all(pair))
-        left = (
-            [row for pair in pairs if not pair[1] for row in pair[0]],
-            [row for pair in pairs if not pair[0] for row in pair[1]],
-        )
-    return _sheet([*rows, *map(_operator_row, _grouped(left, _call).values())], [f.OP, f.SHAPE, AFTER_OP])
+        left = [pair for pair in pairs if not all(pair)]
+    return _sheet([*rows, *map(_operator_row, _grouped(_joined(left), _call).values())], [f.OP, f.SHAPE, AFTER_OP])
 
 
 def _call(row: Row) -> tuple[str | None, str | None]:
@@ -97,8 +93,16 @@ def _kind(row: Row) -> str:
     return "memory-bound" if row["category"] in _MEMORY_BOUND and not row["flops"] else str(row["category"])
 
 
-def _have_the_same_calls(pair: _Pair) -> bool:
-    return set(map(_call, pair[0])) == set(map(_call, pair[1]))
+def _are_as_often(pair: _Pair) -> bool:
+    return isclose(*(sum(row["calls"] for row in side) for side in pair))
+
+
+def _joined(pairs: Iterable[_Pair]) -> _Pair:
+    old, new = list[Row](), list[Row]()
+    for pair in pairs:
+        old += pair[0]
+        new += pair[1]
+    return old, new
 
 
 def _grouped(sides: _Pair, key: Callable[[Row], Any]) -> dict[Any, _Pair]:

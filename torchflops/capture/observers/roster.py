@@ -110,6 +110,9 @@ class Observers:
         self._counter.attach(self.budget.watch)
         self._rivals.attach(Observer.before, profiler.profile, "_prepare_trace", on_profiler)
 
+    def mark_line(self) -> None:
+        self._modules.guarded(mark_line)(sys._getframe())
+
     def watch_first_work(self, on_work: Callable[[], None], on_cuda: Callable[[], None]) -> bool:
         return self.first_work.attach(watch_first_work, on_work, on_cuda).active
 
