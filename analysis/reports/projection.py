@@ -16,7 +16,7 @@ from torchflops.analysis.metrics.projection import Projected, projected, substit
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
 from torchflops.analysis.reports.results import Results
-from torchflops.analysis.reports.typical import Typical, typical_step
+from torchflops.analysis.reports.typical import Typical, timed_alike, typical_step
 from torchflops.analysis.reports.views.catalogue import check_splits, views_named
 from torchflops.analysis.reports.views.combined import split_ledger
 from torchflops.analysis.reports.views.grouping import column_of
@@ -182,9 +182,10 @@ class Elsewhere:
             stretch = _PROFILERS_STRETCH if run.summary["totals"]["time_base"] == "profiled" else 1
             hosts, idles = (host_us, host_us / stretch, host_us), (kept_us, kept_us, kept_us)
             idles = (kept_us, kept_us, idle_us) if busy[2] > busy_us * self._doubt else idles
-        else:  # the host ran ahead, so only its time under the profiler is known
+        else:  # the host ran ahead, until a full queue or a synchronisation stopped it
             span_us = median([each.host_ns[step.number] / 1000 for each in processes for step in each.steps] or [0])
-            hosts, idles = (min(span_us / _PROFILERS_STRETCH, own_us), 0, min(span_us, own_us)), (idle_us,) * 3
+            most_us = min([own_us, *(each.host_ns / 1000 for each in timed_alike(run) if each.host_ns)])
+            hosts, idles = (min(span_us / _PROFILERS_STRETCH, most_us), 0, min(span_us, most_us)), (idle_us,) * 3
         return [max(host, gpu + idle) for host, gpu, idle in zip(hosts, busy, idles, strict=True)], hosts[0]
 
     def _memory(self) -> tuple[int | None, int | None, bool | None]:

@@ -24,6 +24,8 @@ class StepTiming(msgspec.Struct, frozen=True):
     load: int = 0
     evaluation: bool = False
     """It is numbered as the `evaluation` events are."""
+    host_ns: int | None = None
+    """What the host took to get through it without the profiler, which is less where it ran ahead of the GPU."""
 
 
 class BenchCase(msgspec.Struct, frozen=True, kw_only=True):

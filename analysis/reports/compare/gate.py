@@ -8,6 +8,7 @@ import numpy as np
 
 from torchflops.analysis.metrics.bench import case_of
 from torchflops.analysis.reports.results import Results
+from torchflops.analysis.reports.typical import of_first_stage, timed_alike
 from torchflops.errors import TorchflopsError
 
 # Between two runs, whatever the steps within each say.
@@ -21,7 +22,8 @@ def step_noise_pct(before: Results, after: Results) -> float:
     follows_host = (
         not before.ledger.on_gpu.any() or not step or (step["idle_us"] or 0) > _FOLLOWS_THE_HOST * step["busy_us"]
     )
-    return max(_HOST_DRIFT_PCT if follows_host else _GPU_DRIFT_PCT, _scatter_pct(_timed(before), _timed(after)))
+    times = ([each.unprofiled_ns or 0 for each in timed_alike(run)] for run in (before, after))
+    return max(_HOST_DRIFT_PCT if follows_host else _GPU_DRIFT_PCT, _scatter_pct(*times))
 
 
 def busy_noise_pct(before: Results, after: Results) -> float:
@@ -29,19 +31,8 @@ def busy_noise_pct(before: Results, after: Results) -> float:
     if before.ledger.on_gpu.any() or not (before.steps and after.steps):
         return 0.0
     return max(
-        _HOST_DRIFT_PCT, _scatter_pct(*([row["busy_us"] for row in _first_stage(run)] for run in (before, after)))
+        _HOST_DRIFT_PCT, _scatter_pct(*([row["busy_us"] for row in of_first_stage(run)] for run in (before, after)))
     )
-
-
-def _first_stage(run: Results) -> list[Any]:
-    return [row for row in run.steps if row["stage"] == run.summary["stages"][0]["stage"]]
-
-
-def _timed(run: Results) -> list[float]:
-    """The steps around the window that did the same as those in it."""
-    timings, numbers = run.job.digest.processes[0].metadata.steps, {row["step"] for row in _first_stage(run)}
-    kinds = {(each.work, each.load) for each in timings if each.step in numbers and not each.evaluation}
-    return [each.unprofiled_ns for each in timings if each.unprofiled_ns and (each.work, each.load) in kinds]
 
 
 def _scatter_pct(*samples: Sequence[float]) -> float:

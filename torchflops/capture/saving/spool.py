@@ -45,7 +45,7 @@ class Facts:
     open_step: int | None = None
     """The last step, if only the end of the program ended it."""
     steps_wanted: int | None = None
-    step_timings: list[tuple[int, str, int | None, int, bool]] = field(default_factory=list)
+    step_timings: list[tuple[int, str, int | None, int, bool, int | None]] = field(default_factory=list)
 
 
 class Spool:

@@ -12,7 +12,7 @@ from torchflops.capture.window import OPTIMIZER
 
 EVALUATION = "evaluation"
 _MAX_TIMED = 1000
-Timing = tuple[int, str, int | None, int, bool]
+Timing = tuple[int, str, int | None, int, bool, int | None]
 """The fields of a `StepTiming`."""
 
 
@@ -48,7 +48,7 @@ class StepSeries:
         self.began: Stamp | None = None
         """Only while this step has been free of the profiler."""
         self._timed: deque[tuple[int, tuple[int, int], list[Stamp]]] = deque(maxlen=_MAX_TIMED)
-        self._recorded: list[tuple[int, tuple[int, int], int | None]] = []
+        self._recorded: list[tuple[int, tuple[int, int], int | None, int | None]] = []
 
     def mark_start(self) -> None:
         self._mark("step_start")
@@ -64,7 +64,7 @@ class StepSeries:
         if self.began and ended and all(pauses):
             self._timed.append((self.number, work, [self.began, *filter(None, pauses), ended]))
         elif torch.autograd.profiler._is_profiler_enabled:
-            self._recorded.append((self.number, work, None))
+            self._recorded.append((self.number, work, None, None))
         if mark:
             self.mark_end()
         self.number, self.began = self.number + 1, ended
@@ -76,10 +76,11 @@ class StepSeries:
         steps, self._recorded = self._recorded, []
         for step, work, stamps in timed:
             parts = list(map(Stamp.until, stamps[::2], stamps[1::2]))
-            steps += [] if None in parts else [(step, work, sum(filter(None, parts)))]
+            on_host = sum(end.host_ns - start.host_ns for start, end in zip(stamps[::2], stamps[1::2], strict=True))
+            steps += [] if None in parts else [(step, work, sum(filter(None, parts)), on_host)]
         return [
-            (step, f"{kind % 2**32:08x}", time, load % 2**62, self.source == EVALUATION)
-            for step, (kind, load), time in steps
+            (step, f"{kind % 2**32:08x}", time, load % 2**62, self.source == EVALUATION, on_host)
+            for step, (kind, load), time, on_host in steps
         ]
 
     def _mark(self, category: str) -> None:
