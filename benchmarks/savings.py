@@ -59,12 +59,13 @@ def show(name, folder):
     place, predicted = next(
         ((place, each["step_saving_us"]) for place, each in enumerate(findings, 1) if each["kind"] == kind), (0, 0)
     )
-    repeated = any(each["kind"] == kind for each in torchflops.analyze(folder / f"{name}.after.parquet").findings)
+    left = torchflops.analyze(folder / f"{name}.after.parquet").findings
+    remaining = sum(each["step_saving_us"] for each in left if each["kind"] == kind)
     print(
         f"{name:20} {kind:19} finding {place}: {before:6.0f} -> {after:6.0f} us; saved {before - after:6.0f}, "
-        f"predicted {predicted or 0:6.0f} ({(predicted or 0) / (before - after) - 1:+.0%})"
-        + ", and advised again"
-        * repeated
+        f"predicted {predicted:6.0f} ({predicted / (before - after) - 1:+.0%})"
+        + f", of which {remaining:.0f} is still advised"
+        * bool(remaining)
     )
 
 

@@ -8,7 +8,7 @@ from torchflops.analysis.join.context import Context
 from torchflops.analysis.join.lines import sources
 from torchflops.analysis.join.steps import StepSpans, step_numbers
 from torchflops.analysis.join.tables import Launches, Source
-from torchflops.columns import NONE, Coded, Integers, Mask, Table, apply, indices, lookup, take
+from torchflops.columns import NONE, Coded, Integers, Mask, Table, apply, indices, lookup
 from torchflops.trace.events import Events
 from torchflops.trace.spans import Spans
 
@@ -31,7 +31,7 @@ class Waits(Table):
     source: Coded[Source | None]
     duration_ns: Integers
     drains: Mask
-    """It lasts until the GPU has nothing left to do, and more work follows."""
+    """It lasts until the GPU has nothing left to do. A synchronisation after all work is the profiler's."""
 
 
 def host_waits(events: Events, context: Context, table: Launches, steps: StepSpans) -> Waits:
@@ -55,7 +55,7 @@ def host_waits(events: Events, context: Context, table: Launches, steps: StepSpa
         duration_ns=events.duration_ns[calls],
         drains=synchronises
         & ~events.name[calls].test(lambda name: "Event" in name)
-        & (events.start_ns[calls] < take(events.start_ns, launchers).max(initial=0)),
+        & ((operators != NONE) | (events.start_ns[calls] < events.start_ns[launchers].max(initial=0))),
     )
 
 

@@ -9,9 +9,9 @@ from torchflops.analysis.reports.records import JobRecord, Summary
 
 _WORDS: dict[str | None, str] = {"unknown": "at least ", "upper_bound": "at most "}
 _WHY_BOUND: dict[str | None, str] = {
-    "at least": "; a lower bound, since the profiler slowed these steps",
+    "at least": "; the profiler slows steps",
     "at most": "; some FLOPs are an upper bound",
-    "roughly": "; some FLOPs are an upper bound, and the profiler slowed these steps",
+    "roughly": "; some FLOPs are an upper bound, and the profiler slows steps",
 }
 _HFU_APART = 1.02
 
@@ -71,7 +71,7 @@ def _mfu(step: TypicalStep, causal_attention: bool) -> str:
     if step["mfu_pct"] is None:
         return f"withheld: {step['mfu_withheld']}"
     share = f"{step['mfu_bound'] or ''} {significant(step['mfu_pct'])}%".strip()
-    text = f"{share}: that rate over the {step['mfu_peak']} peak of {flop_rate(step['mfu_peak_tflops'] or 0)}"
+    text = f"{share}: that rate over the {step['mfu_peak']} peak, {flop_rate(step['mfu_peak_tflops'] or 0)}"
     if (step["hfu_pct"] or 0) > _HFU_APART * step["mfu_pct"]:
         text += f"; HFU, with recomputation and other work, {significant(step['hfu_pct'] or 0)}%"
     return text + _WHY_BOUND.get(step["mfu_bound"], "") + f"; {step['mfu_convention']}" * causal_attention

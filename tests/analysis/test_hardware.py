@@ -60,7 +60,7 @@ def test_a_device_matches_by_its_whole_name_and_size(name, sms, capability, gib,
     trace = edited(GEMMS, deviceProperties=[device])
     assert peaks(trace).get("bf16") == bf16
     report = torchflops.analyze(trace)
-    assert report.by("precision").tflops.max() > 1000 and ("--hardware" in repr(report).split("Findings")[0]) == (
+    assert report.by("precision").tflops.max() > 1000 and ("--hardware" in repr(report).split("What to change")[0]) == (
         bf16 is None
     )
 

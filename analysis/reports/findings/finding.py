@@ -55,7 +55,8 @@ class Circumstances:
 
     def count(self, number: float, one: str, many: str = "") -> str:
         each = float(number) / self._parts
-        return f"{each:,.{0 if each >= 1 else 2}f} {one if round(each) == 1 else many or one + 's'}"
+        text = f"{each:,.{0 if each >= 1 else 2}f}"
+        return f"{text} {one if text == '1' else many or one + 's'}"
 
     @property
     def each_step(self) -> str:

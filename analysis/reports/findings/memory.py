@@ -42,13 +42,16 @@ def chains(gpu: Ledger, run: Circumstances) -> Iterator[Finding]:
     # Where the host sets the pace, the launches that go take their share of the idle time with them.
     removed = float((rows.launches * rows.fusable_ns / rows.duration_ns).sum() / gpu.launches.sum())
     waiting_ns = 0 if run.profiled or run.is_stalled else min(run.idle_ns or 0, float(gpu.launch_wait_ns.sum()))
+    change = "model = torch.compile(model), which fuses them."
+    if gpu.construct.isin("compiled code").any():
+        change = "Wrap this code in torch.compile too; it runs outside the part that is compiled."
+    elif 2 * rows.fusable_ns[rows.module.isin(None)].sum() > rows.fusable_ns.sum():
+        change = "Wrap the function or the model that runs them in torch.compile, which fuses them."
     yield Finding(
         "unfused_chains",
         "Chains of small operators each pass over memory",
         f"{took(rows, run)}, most of it in {', '.join(most)}.",
-        "Wrap this code in torch.compile too; it runs outside the part that is compiled."
-        if gpu.construct.isin("compiled code").any()
-        else "model = torch.compile(model), which fuses them.",
+        change,
         float(rows.fusable_ns.sum()) + removed * waiting_ns,
         rows,
         rows.fusable_ns,

@@ -11,6 +11,7 @@ from torch.autograd import profiler
 from torchflops.capture.data.block_masks import BlockMasks
 from torchflops.capture.data.readings import Readings
 from torchflops.capture.lines import mark_line
+from torchflops.capture.marks import mark
 from torchflops.capture.observers.arguments import watch_operators
 from torchflops.capture.observers.budget import Budget
 from torchflops.capture.observers.callers import Callers
@@ -121,8 +122,9 @@ class Observers:
         while self._intercepting:
             self._intercepting.pop().detach()
         if wanted and not self.first_work.active:
-            self._intercepting.append(Observer(_DATA_LOSS, self._notes).attach(watch_operators, self.readings))
-            self._intercepting.append(Observer(_LINE_LOSS, self._notes).attach(self._callers.watch))
+            with mark("bookkeeping"):
+                self._intercepting.append(Observer(_DATA_LOSS, self._notes).attach(watch_operators, self.readings))
+                self._intercepting.append(Observer(_LINE_LOSS, self._notes).attach(self._callers.watch))
 
     def watch_exits(self, save: Callable[[str | None], None]) -> None:
         self._exits.attach(watch_exits, save)
