@@ -1,6 +1,6 @@
 """Projects each of two traces of one program onto the other's GPU, and prints the error in a step's busy time.
 
-    python benchmarks/projection.py A B [A B ...]
+python benchmarks/projection.py A B [A B ...]
 """
 
 import sys
@@ -23,5 +23,6 @@ for pair in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
         print(
             f"{Path(pair[0]).name:32} {result['source']} -> {result['target']}: {result['measured_busy_us']:6.0f} us, "
             f"projected {result['busy_us']:6.0f}, measured {measured:6.0f} ({result['busy_us'] / measured - 1:+.1%})"
-            + ", outside the range" * (not inside)
+            + ", outside the range"
+            * (not inside)
         )

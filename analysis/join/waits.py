@@ -8,7 +8,7 @@ from torchflops.analysis.join.context import Context
 from torchflops.analysis.join.lines import sources
 from torchflops.analysis.join.steps import StepSpans, step_numbers
 from torchflops.analysis.join.tables import Launches, Source
-from torchflops.columns import NONE, Coded, Integers, Mask, Table, apply, indices, lookup
+from torchflops.columns import NONE, Array, Coded, Integers, Mask, Table, apply, indices, lookup
 from torchflops.trace.events import Events
 from torchflops.trace.spans import Spans
 
@@ -44,8 +44,7 @@ def host_waits(events: Events, context: Context, table: Launches, steps: StepSpa
     launchers = table.host_call[table.kind.isin("kernel") & (table.host_call != NONE)]
     own = np.isin(events.thread[calls], events.thread[launchers])  # another thread's wait holds nothing up
     calls, synchronises = calls[own], synchronises[own]
-    is_aten = events.name.test(lambda name: name.startswith("aten::")) if len(calls) else calls
-    operators = Spans(events, is_aten).outermost().around(calls)
+    operators = _outermost_operators(events, calls)
     return Waits(
         call=apply(_as_written, events.name.take(operators, None), events.name[calls]).distinct(),
         step=step_numbers(events, steps, calls),
@@ -57,6 +56,14 @@ def host_waits(events: Events, context: Context, table: Launches, steps: StepSpa
         & ~events.name[calls].test(lambda name: "Event" in name)
         & ((operators != NONE) | (events.start_ns[calls] < events.start_ns[launchers].max(initial=0))),
     )
+
+
+def _outermost_operators(events: Events, calls: Array) -> Array:
+    """Of a million operators, few last over one of these calls."""
+    middles = np.sort(events.start_ns[calls] + events.duration_ns[calls] // 2)
+    following = np.append(middles, np.iinfo(np.int64).max)[np.searchsorted(middles, events.start_ns)]
+    rows = indices(following <= events.start_ns + events.duration_ns)
+    return Spans(events, rows[events.name[rows].test(lambda name: name.startswith("aten::"))]).outermost().around(calls)
 
 
 def _as_written(operator: str | None, call: str) -> str:
