@@ -1,5 +1,6 @@
 """`compare` and `project`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -51,8 +52,9 @@ def compare(
     from torchflops.analysis.reports.views.catalogue import views_named
     from torchflops.analysis.reports.views.sheet import Tree
     from torchflops.api import of_a_trace
+    from torchflops.derived import Comparison
 
-    chosen = terminal.chosen_format(form, output, ("table", "csv", "json"))
+    chosen = _format(form, output, by)
     if max_slowdown != max_slowdown:
         raise TorchflopsError("--max-slowdown must be a number")
     views_named(by or "shape", tree := Tree(depth, folds(fold, chosen)))
@@ -69,6 +71,7 @@ def compare(
         lambda: sheet.table,
         None if by else lambda: runs.summary,
         output,
+        Comparison(runs, []).to_html,
     )
     if max_slowdown is not None and (slowdown := runs.summary["slowdown_pct"] or 0) > max_slowdown:
         what = runs.summary["slowdown_of"].replace("busy time", f"busy time a {runs.per}")
@@ -100,8 +103,9 @@ def project(
     from torchflops.analysis.reports.views.catalogue import views_named
     from torchflops.analysis.reports.views.sheet import Tree
     from torchflops.api import of_a_trace
+    from torchflops.derived import Projection
 
-    chosen, target = terminal.chosen_format(form, output, ("table", "csv", "json")), choose_hardware(to)
+    chosen, target = _format(form, output, by), choose_hardware(to)
     views_named(by or "category", tree := Tree(depth, folds(fold, chosen)))
     load_formulas(formulas)
     report = of_a_trace(read_report(traces, step, label, hardware, capture=capture), "project")
@@ -114,4 +118,11 @@ def project(
         lambda: sheet.table,
         None if by else lambda: elsewhere.summary,
         output,
+        Projection(elsewhere, []).to_html,
     )
+
+
+def _format(form: terminal.Format | None, output: Path | None, by: list[str] | None) -> str:
+    if (chosen := terminal.chosen_format(form, output, ("table", "csv", "json", "html"))) == "html" and by:
+        raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view")
+    return chosen

@@ -80,12 +80,15 @@ def show(
     table: Callable[[], Any],
     data: Callable[[], Any] | None,
     output: Path | None = None,
+    page: Callable[[], str] | None = None,
 ) -> None:
     """The blocks for reading, the table as CSV, and as JSON the data or else the table's records."""
     from torchflops.analysis.render import export
     from torchflops.analysis.render.text import as_text
 
-    if form == "csv":
+    if form == "html" and page:
+        emit([page()], output)
+    elif form == "csv":
         emit(export.csv_chunks(table()), output)
     elif form == "json":
         emit([export.json_text(data())] if data else export.json_chunks(table()), output)

@@ -18,6 +18,7 @@ TORCHRUN = [
     sys.executable,
     *["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"],
 ]
+HOSTILE = '=cmd|"/c x"!A1 <img src=x onerror=alert(1)> [bold]$\\oops$\x1b[31m'
 GEMMS = DATA / "h200" / "gemm_precisions.json.gz"
 
 
@@ -73,6 +74,15 @@ def edited(trace, keep=lambda event: True, name="edited.json", **keys):
     """A real trace with some events removed or top-level keys replaced."""
     document = loaded(trace)
     return saved(document | keys | {"traceEvents": list(filter(keep, document["traceEvents"]))}, name)
+
+
+def hostile_trace():
+    document = loaded(h200("gpt_train_fp32"))
+    document["deviceProperties"][0]["name"] = HOSTILE
+    for event in document["traceEvents"]:
+        if "sgemm_256x128" in event["name"] or event["name"].startswith("Optimizer.step"):
+            event["name"] = HOSTILE
+    return saved(document)
 
 
 def run_python(*arguments):

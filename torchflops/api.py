@@ -21,7 +21,7 @@ from torchflops.analysis.reports.records import Summary
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.catalogue import view_named
 from torchflops.errors import TorchflopsError
-from torchflops.files import StrPath, checked_output, write_text
+from torchflops.files import StrPath, checked_output, saved_text
 from torchflops.readers.captures import read_captures
 from torchflops.readers.listing import named, trace_files
 from torchflops.readers.meter.listing import meter_files
@@ -57,7 +57,9 @@ def analyze(
     """Joins FLOP counts with kernel durations.
 
     `source` is a trace (Parquet, Kineto's JSON or Nsight Compute's CSV), a folder, glob, URL or list of them,
-    or a finished `torch.profiler.profile`. `hardware` names a device or a device file, and `mfu_peak` a precision
+    a finished recording, or a finished `torch.profiler.profile`.
+
+    `hardware` names a device or a device file, and `mfu_peak` a precision
     or a number of TFLOP/s. `capture` names traces in which the CUDA graphs that it replays were captured.
     `scheduler` is the address of a Dask cluster to analyse a job's files on.
 
@@ -81,13 +83,14 @@ def compare(before: Any, after: Any, *, step: Steps = None, label: Labels = None
     from torchflops.analysis.reports.compare.runs import TwoRuns
     from torchflops.derived import Comparison
 
-    reports = (
+    reports = [
         each.narrowed(step=step, label=label)
         if isinstance(each, Report | MeterReport)
         else analyze(each, step=step, label=label)
         for each in (before, after)
-    )
-    return Comparison(TwoRuns(*(of_a_trace(each, "compare").results for each in reports)))
+    ]
+    runs = TwoRuns(*(of_a_trace(each, "compare").results for each in reports))
+    return Comparison(runs, [name for each in reports for name in each.inputs])
 
 
 def of_a_trace(report: Report | MeterReport, command: str) -> Report:
@@ -140,7 +143,9 @@ def report_on(trace: Trace, name: str, hardware: Hardware | None = None) -> Repo
 
 def _trace_of(source: Any) -> Trace:
     if not any(hasattr(source, name) for name in ("profiler", "kineto_results")):
-        raise TorchflopsError(f"analyze takes a path or a finished torch.profiler.profile, not {type(source).__name__}")
+        raise TorchflopsError(
+            f"analyze takes a path, a recording or a finished torch.profiler.profile, not {type(source).__name__}"
+        )
 
     from torchflops.capture.profiles import last_cycle_of
 
@@ -187,7 +192,7 @@ class Report:
         from torchflops.analysis.reports.projection import Elsewhere
         from torchflops.derived import Projection
 
-        return Projection(Elsewhere(self.results, choose_hardware(to)))
+        return Projection(Elsewhere(self.results, choose_hardware(to)), [*self.inputs, os.fspath(to)])
 
     def plot(self, kind: str = "roofline", path: StrPath | None = None) -> Figure:
         """A matplotlib figure: `roofline`, `sizes`, `units`, `threads` or `time`. Also saved if `path` is given."""
@@ -197,18 +202,18 @@ class Report:
 
     def to_html(self, path: StrPath | None = None) -> str:
         """One self-contained page; also saved if `path` is given."""
-        from torchflops.analysis.render.page import render_page
+        from torchflops.analysis.render.page.report import report_page
 
-        return _saved_page(render_page(self.results), path, self.inputs)
+        return saved_text(report_page(self.results), path, self.inputs)
 
     def __repr__(self) -> str:
 
         return as_text(report_blocks(self.results))
 
     def _repr_html_(self) -> str:
-        from torchflops.analysis.render.page import render_fragment
+        from torchflops.analysis.render.page.document import fragment
 
-        return render_fragment(report_blocks(self.results))
+        return fragment(report_blocks(self.results))
 
 
 class MeterReport:
@@ -250,7 +255,7 @@ class MeterReport:
         """One self-contained page; also saved if `path` is given."""
         from torchflops.analysis.render.meter.page import meter_page
 
-        return _saved_page(meter_page(self.results), path, self.inputs)
+        return saved_text(meter_page(self.results, self.inputs), path, self.inputs)
 
     def __repr__(self) -> str:
         from torchflops.analysis.render.meter.layout import meter_blocks
@@ -259,9 +264,9 @@ class MeterReport:
 
     def _repr_html_(self) -> str:
         from torchflops.analysis.render.meter.layout import meter_blocks
-        from torchflops.analysis.render.page import render_fragment
+        from torchflops.analysis.render.page.document import fragment
 
-        return render_fragment(meter_blocks(self.summary))
+        return fragment(meter_blocks(self.summary))
 
 
 def _saved_figure(figure: Figure, path: StrPath | None, inputs: Sequence[str]) -> Figure:
@@ -270,9 +275,3 @@ def _saved_figure(figure: Figure, path: StrPath | None, inputs: Sequence[str]) -
     if path is not None:
         save(figure, checked_output(path, overwrite=True, inputs=inputs))
     return figure
-
-
-def _saved_page(page: str, path: StrPath | None, inputs: Sequence[str]) -> str:
-    if path is not None:
-        write_text(checked_output(path, overwrite=True, inputs=inputs), [page])
-    return page

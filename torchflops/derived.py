@@ -14,6 +14,7 @@ from torchflops.analysis.reports.compare.gate import check_comparable
 from torchflops.analysis.reports.compare.runs import ComparisonSummary, TwoRuns
 from torchflops.analysis.reports.projection import Elsewhere, ProjectionSummary
 from torchflops.analysis.reports.views.sheet import Tree
+from torchflops.files import StrPath, saved_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,10 +22,18 @@ if TYPE_CHECKING:
 
 class _Derived:
     results: TwoRuns | Elsewhere
+    inputs: Sequence[str]
 
     def by(self, view: str | Sequence[str], *, depth: int | None = None, fold: bool = False) -> pd.DataFrame:
         """A row for each `category`, `op`, `shape`, `module`, `line`, ..., or for each combination of a list."""
         return to_frame(self.results.by(view, Tree(depth, fold)))
+
+    def to_html(self, path: StrPath | None = None) -> str:
+        """One self-contained page; also saved if `path` is given."""
+        from torchflops.analysis.render.page.derived import comparison_page, projection_page
+
+        page = comparison_page(self.results) if isinstance(self.results, TwoRuns) else projection_page(self.results)
+        return saved_text(page, path, self.inputs)
 
     def _blocks(self) -> list[Block]:
         raise NotImplementedError
@@ -33,9 +42,9 @@ class _Derived:
         return as_text(self._blocks())
 
     def _repr_html_(self) -> str:
-        from torchflops.analysis.render.page import render_fragment
+        from torchflops.analysis.render.page.document import fragment
 
-        return render_fragment(self._blocks())
+        return fragment(self._blocks())
 
 
 class Comparison(_Derived):
@@ -43,8 +52,8 @@ class Comparison(_Derived):
 
     results: TwoRuns
 
-    def __init__(self, results: TwoRuns) -> None:
-        self.results = results
+    def __init__(self, results: TwoRuns, inputs: Sequence[str]) -> None:
+        self.results, self.inputs = results, inputs
 
     @property
     def slowdown_pct(self) -> float:
@@ -66,8 +75,8 @@ class Projection(_Derived):
 
     results: Elsewhere
 
-    def __init__(self, results: Elsewhere) -> None:
-        self.results = results
+    def __init__(self, results: Elsewhere, inputs: Sequence[str]) -> None:
+        self.results, self.inputs = results, inputs
 
     @property
     def summary(self) -> ProjectionSummary:

@@ -4,7 +4,7 @@ import gzip
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,10 @@ def checked_output(path: StrPath, *, overwrite: bool, inputs: Iterable[StrPath] 
             if any(os.path.exists(source) and output.samefile(source) for source in inputs):
                 raise TorchflopsError(f"cannot write {path}: it is also an input")
             if not overwrite:
-                raise TorchflopsError(f"{path} already exists; choose another name, or --force (overwrite=True)")
+                raise TorchflopsError(
+                    f"{path} already exists; choose another name, or replace it with --force, or in Python with "
+                    "overwrite=True"
+                )
         tempfile.TemporaryFile(dir=output.parent).close()
     return output
 
@@ -78,3 +81,10 @@ def explained(path: StrPath) -> Iterator[None]:
         yield
     except OSError as error:
         raise TorchflopsError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def saved_text(text: str, path: StrPath | None, inputs: Sequence[StrPath]) -> str:
+    """Saves it if there is a path, which may hold an older report but no input."""
+    if path is not None:
+        write_text(checked_output(path, overwrite=True, inputs=inputs), [text])
+    return text

@@ -9,7 +9,7 @@ import numpy as np
 from torchflops.analysis.join.forwards import ForwardOperators
 from torchflops.analysis.join.phases import updates_weights
 from torchflops.analysis.join.tables import CONSTRUCTS, PHASES, Construct, Phase
-from torchflops.columns import NONE, Array, Coded, Groups, indices, take
+from torchflops.columns import NONE, Array, Coded, Groups, apply, indices, take
 from torchflops.trace.events import Events, from_attributes
 from torchflops.trace.spans import Spans
 
@@ -84,6 +84,16 @@ class Context:
             frames.map(lambda path: ".".join(name.removeprefix(_MODULE_FRAME) for name in path) or None),
             frames.map(lambda path: path[-1].removeprefix(_MODULE_FRAME).rpartition("_")[0] if path else None),
         )
+
+    def model(self, rows: Array) -> Coded[str | None]:
+        """The outermost module, if it is a whole model: `record` names those by their class."""
+        events = self._events
+        outermost = self.owner(Spans(events, events.category.isin("module")).outermost(), rows)
+        return apply(
+            lambda name, kind: name if name and name.partition("#")[0] == kind else None,
+            events.name.take(outermost, None),
+            events.attributes.take(outermost, None).map(_class_of_mark),
+        ).distinct()
 
     def construct(self, rows: Array, host_calls: Array) -> Coded[Construct | None]:
         events = self._events

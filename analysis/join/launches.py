@@ -131,14 +131,20 @@ def _placed(
         work_at(unfused),
         unfused != NONE,
     )
-    module, module_class = context.module(places)
+    (module, module_class), construct = context.module(places), context.construct(places, table.host_call)
+    source = apply(
+        lambda line, compiled: line._replace(near=True) if line and compiled else line,
+        sources(events, context, places),
+        construct.isin("compiled code"),
+    )
     return table.assign(
         step=step_numbers(events, steps, np.where(table.unlinked, table.event, table.host_call)),
         labels=context.labels(table.host_call),
         module=module,
         module_class=module_class,
-        source=sources(events, context, places),
-        construct=context.construct(places, table.host_call),
+        model=context.model(places),
+        source=source.distinct(),
+        construct=construct,
         phase=context.phase(places),
         math_attention=dtype.distinct(),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchflops.analysis.join.context import Context
 from torchflops.analysis.join.tables import Source
-from torchflops.columns import NONE, Array, Coded, indices, lookup, take
+from torchflops.columns import NONE, Array, Coded, Groups, indices, lookup, take
 from torchflops.names import PLUMBING
 from torchflops.trace.events import Events, from_attributes
 from torchflops.trace.spans import Spans
@@ -39,11 +39,33 @@ def _from_marks(events: Events, context: Context, rows: Array, marked: Array) ->
     calls, tellers = np.append(calls[::-1], spans), np.append(instants[::-1], spans)
     teller = take(tellers, lookup(calls, context.owner(Spans(events, np.unique(calls[calls != NONE])), rows)))
 
+    forwards = context.forward_or_self(rows)
+    inside = _first_inside(events, np.where(forwards == rows, NONE, forwards), instants)
+    near = np.where(np.isin(forwards, calls), NONE, inside)
+    lacking = indices((teller == NONE) & (near == NONE) & (rows != NONE))
     outside = instants[Spans(events, events.category.isin("module")).around(instants) == NONE]
-    lacking = indices((teller == NONE) & (rows != NONE))
-    latest = np.searchsorted(events.start_ns[outside], events.start_ns[context.forward_or_self(rows[lacking])], "right")
-    nearest = events.attributes.take(take(outside, (latest - 1).clip(0)), None).map(lambda text: _of_mark(text, True))
-    return events.attributes.take(teller, None).map(_of_mark).replace(lacking, nearest)
+    near[lacking] = _latest_before(events, forwards[lacking], outside)
+    guessed = indices(near != NONE)
+    nearest = events.attributes[near[guessed]].map(lambda text: _of_mark(text, True))
+    return events.attributes.take(teller, None).map(_of_mark).replace(guessed, nearest)
+
+
+def _first_inside(events: Events, forwards: Array, instants: Array) -> Array:
+    """A custom or compiled function has one backward node for all its lines."""
+    own = np.unique(forwards[forwards != NONE])
+    own = own[~events.name[own].test(lambda name: name.startswith("aten::"))]
+    holders, first = np.unique(Spans(events, own).around(instants), return_index=True)
+    return np.where(forwards == NONE, NONE, take(instants[first], lookup(holders, forwards)))
+
+
+def _latest_before(events: Events, rows: Array, instants: Array) -> Array:
+    """On the same thread. Before its first line, that one."""
+    found = np.full(len(rows), NONE)
+    for asked in Groups.of(events.thread[rows]).rows():
+        if len(own := instants[events.thread[instants] == events.thread[rows[asked[0]]]]):
+            latest = np.searchsorted(events.start_ns[own], events.start_ns[rows[asked]], "right") - 1
+            found[asked] = own[latest.clip(0)]
+    return found
 
 
 def _of_mark(text: str | None, near: bool = False) -> Source | None:

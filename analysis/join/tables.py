@@ -64,6 +64,8 @@ class Descriptions(Table):
     """From the outermost in."""
     module: Coded[str | None]
     module_class: Coded[str | None]
+    model: Coded[str | None]
+    """The root that was called, whose name the first model's paths leave out."""
     source: Coded[Source | None]
     construct: Coded[Construct | None]
     phase: Coded[Phase | None]
@@ -117,7 +119,7 @@ class Amounts(Table):
     streaming_ns: Floats
     """What these would take at that bandwidth."""
     stepped_ns: Integers
-    """Of the launches that belong to a step."""
+    """Of the launches that belong to a step, and in a digest to one that took no longer than is usual."""
     fusable_ns: Floats
     """What fusing each launch with its neighbours would save."""
     launch_wait_ns: Integers
@@ -142,6 +144,8 @@ class Ledger(Amounts, Descriptions):
 
     rank: Coded[int]
     """A key of a digest's `ranks`, but not of its ledger."""
+    row: Rows
+    """Its place in the whole ledger, where the findings need that."""
     label: Coded[str | None]
     """The innermost of `labels`, where a view groups by it."""
     line: Coded[str | None]

@@ -30,6 +30,8 @@ class Waits(Table):
     module: Coded[str | None]
     source: Coded[Source | None]
     duration_ns: Integers
+    ahead_ns: Integers
+    """Of that, for how long the GPU still worked."""
     drains: Mask
     """It lasts until the GPU has nothing left to do. A synchronisation after all work is the profiler's."""
 
@@ -52,10 +54,19 @@ def host_waits(events: Events, context: Context, table: Launches, steps: StepSpa
         module=context.module(calls)[0],
         source=sources(events, context, calls) if len(calls) else Coded.full(0, None),
         duration_ns=events.duration_ns[calls],
+        ahead_ns=_busy_during(table, events.start_ns[calls], events.duration_ns[calls]),
         drains=synchronises
         & ~events.name[calls].test(lambda name: "Event" in name)
         & ((operators != NONE) | (events.start_ns[calls] < events.start_ns[launchers].max(initial=0))),
     )
+
+
+def _busy_during(table: Launches, starts: Array, lengths: Array) -> Array:
+    busy = np.append(0, np.cumsum(table.busy_ns * table.on_gpu))
+    ends = np.maximum.accumulate(table.start_ns + table.duration_ns * table.on_gpu)
+    first, last = np.searchsorted(ends, starts), np.searchsorted(table.start_ns, starts + lengths)
+    during: Array = (busy[last] - busy[first]).clip(0, lengths).astype(np.int64)
+    return during
 
 
 def _outermost_operators(events: Events, calls: Array) -> Array:
@@ -71,4 +82,4 @@ def _as_written(operator: str | None, call: str) -> str:
         return "torch.cuda.synchronize()" if "DeviceSync" in call else call
     if operator in ("aten::to", "aten::_to_copy", "aten::copy_"):
         return "A blocking copy, as by .cpu(), .tolist() or .to(device),"
-    return _AS_WRITTEN.get(operator, operator.replace("aten::", "torch.") + "()")
+    return _AS_WRITTEN.get(operator, operator.replace("aten::", "torch.").replace(".linalg_", ".linalg.") + "()")

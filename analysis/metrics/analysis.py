@@ -25,6 +25,7 @@ from torchflops.analysis.metrics.steps import (
     measure_steps,
     step_intervals,
     unprofiled_wall_ns,
+    unusual_steps,
     with_unprofiled_times,
 )
 from torchflops.analysis.metrics.unseen import unseen_ns
@@ -71,12 +72,13 @@ class Analysis:
 
     def digest(self, selection: Selection) -> Digest:
         launches = self.launches(selection)
-        ledger = summed(launches, *Descriptions.declared())
+        unusual = launches.step.isin(*unusual_steps(self._chosen_steps(selection)))
+        ledger = summed(launches.assign(stepped_ns=launches.stepped_ns * ~unusual), *Descriptions.declared())
         return Digest(ledger, summed(launches, "rank", "kind", "category"), [self._process(launches, selection)])
 
     def _process(self, launches: Launches, selection: Selection) -> Process:
         metadata, judged = self.trace.metadata, self._judged(launches)
-        steps = [step for step in self._all_steps if not selection.steps or step.number in selection.steps]
+        steps = self._chosen_steps(selection)
         if selection.labels:
             stage_of = {step.number: step.stage for step in steps}
             steps = [replace(step, stage=stage_of[step.number]) for step in self._measured(judged)]
@@ -110,6 +112,9 @@ class Analysis:
             all_steps=frozenset(step for step in self._launches.step.used().values if step is not None),
             all_labels=frozenset(label for path in self._launches.labels.used().values for label in path),
         )
+
+    def _chosen_steps(self, selection: Selection) -> list[Step]:
+        return [step for step in self._all_steps if not selection.steps or step.number in selection.steps]
 
     def _host_ns(self) -> dict[int, int]:
         waited, steps = Counter[int | None](), Groups.of(self._waits.step)

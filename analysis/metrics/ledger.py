@@ -66,3 +66,10 @@ def judged_rows(ledger: Ledger) -> Ledger:
 def bandwidth_pct(table: Ledger) -> Array:
     """A few helpers do not speak for a row."""
     return ratio(table.streaming_ns, table.streamed_ns * (2 * table.streamed_ns >= table.duration_ns), 100)
+
+
+def in_usual_steps(ledger: Ledger) -> Ledger:
+    """Each row's amounts, cut to the share of its time that lies in such steps."""
+    ledger = ledger[ledger.stepped_ns > 0]
+    share = ledger.stepped_ns / ledger.duration_ns
+    return ledger.assign(**{name: np.asarray(ledger.columns[name], float) * share for name in Amounts.declared()})

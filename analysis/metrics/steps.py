@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import dropwhile
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ _SUMMED = (
     *("launches", "flops", "model_flops", "recomputed_flops", "duration_ns", "busy_ns", "math_ns", "unknown_ns"),
     *("bounded_ns", "ideal_ns", "rated_ns", "stall_ns", "bytes", "bytes_ns"),
 )
+_UNUSUAL = 1.5  # of the median busy time
 _CPU_NOISE = 0.4  # a CPU's products may take this little of their best profiled time
 
 
@@ -154,3 +156,10 @@ def unprofiled_wall_ns(steps: list[Step], busy_ns: float, devices: int) -> int |
         return None
     start_up_ns = (busy_ns - sum(step.busy_ns for step in steady)) / devices
     return round(start_up_ns + sum(step.unprofiled_ns or step.step_ns for step in steady))
+
+
+def unusual_steps(steps: list[Step]) -> list[int]:
+    """Those that kept the device far busier than their stage's median, as by tuning or waiting for a late rank."""
+    stages = {step.stage for step in steps}
+    usual = {stage: median(step.busy_ns for step in steps if step.stage == stage) for stage in stages}
+    return [step.number for step in steps if step.busy_ns > _UNUSUAL * usual[step.stage]]

@@ -38,6 +38,8 @@ class Grid:
             sign = _BOUNDS.get(row.get("flops_basis"), "")
         elif column.name in ("mfu_pct", "hfu_pct"):
             sign = _BOUNDS.get(row.get("mfu_bound"), "")
+            if value and value < 0.1:
+                return f"{sign}{significant(value)}%"
         return sign + column.text(value)
 
     def is_text(self, column: Field) -> bool:

@@ -22,12 +22,17 @@ _TIMES = [BEFORE["us"], AFTER["us"], CHANGE]
 
 def comparison_blocks(runs: TwoRuns, most: int = TOP_CHANGES) -> list[Block]:
     summary = runs.summary
-    devices = [", ".join(each) for each in (summary["before_devices"], summary["after_devices"])]
-    blocks: list[Block] = [Line(" -> ".join(dict.fromkeys(devices)), style="heading"), *_leads(summary)]
+    blocks = opening(summary)
     least_us = _VISIBLE * max(summary["before_busy_us"], summary["after_busy_us"])
     if categories := [row for row in summary["categories"] if abs(row["change_us"]) > least_us]:
         blocks += [Line("What explains the change", style="heading"), grid(categories, [f.CATEGORY, *_TIMES])]
-    return [*blocks, Line("The operators that changed most", style="heading"), *change_blocks(runs.operators, most)]
+    heading = f"The {'cases' if runs.per == 'call' else 'operators'} that changed most"
+    return [*blocks, Line(heading, style="heading"), *change_blocks(runs.operators, most)]
+
+
+def opening(summary: ComparisonSummary) -> list[Block]:
+    devices = [", ".join(each) for each in (summary["before_devices"], summary["after_devices"])]
+    return [Line(" -> ".join(dict.fromkeys(devices)), style="heading"), *_leads(summary)]
 
 
 def change_blocks(sheet: Sheet, most: int) -> list[Block]:
@@ -40,9 +45,10 @@ def change_blocks(sheet: Sheet, most: int) -> list[Block]:
             *(Coded.of(columns[each].tolist()) for each in (f.OP, AFTER_OP)),
         )
     precisions = BEFORE["precision"], AFTER["precision"]
-    differs = any(
-        old and new and old != new for old, new in zip(*(columns[each].tolist() for each in precisions), strict=True)
-    )
+    sides = [columns[each].tolist() for each in precisions]
+    differs = any(old and new and old != new for old, new in zip(*sides, strict=True))
+    names = list(zip(*(columns[key].tolist() for key in keys), strict=True))
+    differs |= len(set(names)) < len(names)
     return first_rows(Sheet(columns), [*keys, *_TIMES, SPEEDUP, *precisions * differs, MOVED], most)
 
 
@@ -71,4 +77,4 @@ def _leads(summary: ComparisonSummary) -> Iterator[Line]:
         f"{busy}{change(summary['busy_slowdown_pct'], summary['busy_noise_pct'])} {_PER[summary['per']]}", "Busy"
     )
     for move, flops in summary["moved_flops"].items():
-        yield Line(f"{scaled(flops)}FLOP: {move.replace('_', ' ').replace('cuda', 'CUDA')}", "Moved")
+        yield Line(f"{scaled(flops)}FLOP: {MOVED.text(move)}", "Moved")

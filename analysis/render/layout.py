@@ -1,6 +1,6 @@
 """What the default report and a view say, as blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torchflops.analysis.metrics.gap import AT_PEAK
@@ -41,8 +41,8 @@ def view_blocks(results: Results, view: View, most: int) -> list[Block]:
     blocks = first_rows(table, view.shown, most) or [Line(f"This trace has nothing to show by {view.name}.")]
     if view.name == "step":
         blocks += step_lines(results.summary)
-    elif view.split and len(table) and (summed_over := _summed_over(results, view.name.split(","))):
-        blocks.append(Line(f"Amounts are sums over {summed_over}."))
+    elif view.split and len(table) and (over := summed_over(results, view.name.split(","))):
+        blocks.append(Line(f"Amounts are sums over {over}."))
     if view.name == "gap":
         blocks += _gap(results.summary)
     for name in unrecorded_places(results, view):
@@ -50,10 +50,12 @@ def view_blocks(results: Results, view: View, most: int) -> list[Block]:
     return blocks
 
 
-def _summed_over(results: Results, apart: list[str]) -> str:
+def summed_over(results: Results, apart: Sequence[str]) -> str:
     processes = results.job.digest.processes
-    counts = {"step": max(len(each.steps) for each in processes), "rank": len(processes)}
-    return " and ".join(plural(number, name) for name, number in counts.items() if number > 1 and name not in apart)
+    gpus = sum(device.is_gpu for each in processes for device in each.devices)
+    counts = {"step": max(len(each.steps) for each in processes) * ("step" not in apart)}
+    counts["GPU" if gpus else "rank"] = (gpus or len(processes)) * ("rank" not in apart)
+    return " and ".join(plural(number, name) for name, number in counts.items() if number > 1)
 
 
 def unrecorded_places(results: Results, view: View) -> list[str]:
@@ -199,4 +201,5 @@ def saving_text(finding: RankedFinding) -> str:
 
 
 def where_text(finding: RankedFinding) -> str:
-    return "; at ".join(filter(None, (", ".join(finding["modules"]), ", ".join(finding["lines"]))))
+    modules = (f"layer {name}" if name[0] in "*0123456789" else name for name in finding["modules"])
+    return "; at ".join(filter(None, (", ".join(modules), ", ".join(finding["lines"]))))

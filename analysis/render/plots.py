@@ -1,5 +1,6 @@
-"""Pictures of a report. Colours are Okabe and Ito's, and a marker or a label always says the same as the colour."""
+"""Pictures of a report. A marker or a label always says the same as the colour."""
 
+import io
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, Locator, LogLocator, MaxNLocator, N
 from torchflops.analysis.join.tables import Ledger
 from torchflops.analysis.metrics.gap import AT_PEAK
 from torchflops.analysis.metrics.ledger import judged_rows, summed, tflops
+from torchflops.analysis.render.palette import BLUE, GREEN, GREY, OF_PRECISION, ORANGE
 from torchflops.analysis.reports.formatting import flop_rate, percent, rate_unit, significant, time
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.bench import bench_results
@@ -22,10 +24,7 @@ from torchflops.errors import TorchflopsError, printable
 from torchflops.files import atomic
 from torchflops.names import PLOTS, PRECISIONS, UNIT_TITLES
 
-_COLOURS = ("#000000", "#D55E00", "#E69F00", "#56B4E9", "#0072B2", "#009E73", "#8C6D00", "#CC79A7")
-_STYLES = dict(zip(PRECISIONS, zip(_COLOURS, "Ds^voP*X", strict=True), strict=True))
-GREY = "#8A8A8A"
-_MOST_POINTS = 150
+_MARKERS = dict(zip(PRECISIONS, "Ds^voP*X", strict=True))
 _VISIBLE = 0.005  # of the time
 _DASHES: Any = {"linewidth": 1, "linestyle": "--", "zorder": 1}
 SETTINGS: Any = {
@@ -45,11 +44,18 @@ class NothingToPlotError(TorchflopsError):
     """The trace lacks what this picture shows."""
 
 
+class Picture(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain figure only once pyplot has been used."""
+        render(self, png := io.BytesIO(), "png")
+        return png.getvalue()
+
+
 def draw(results: Results, kind: str) -> Figure:
     if kind not in PLOTS:
         raise TorchflopsError(f"unknown plot {kind!r}; choose from {', '.join(PLOTS)}")
     with matplotlib.rc_context(SETTINGS):
-        figure = Figure(figsize=(8, 4.2), dpi=130)
+        figure = Picture(figsize=(8, 4.2), dpi=130)
         axes = figure.add_axes(
             (0.11, 0.12, 0.62, 0.79) if kind in ("roofline", "sizes", "threads") else (0.27, 0.12, 0.69, 0.79)
         )
@@ -87,7 +93,7 @@ def _series(table: Ledger) -> dict[tuple[Any, ...], Ledger]:
 
 def _points(axes: Axes, key: tuple[Any, ...], x: Any, y: Any, joined: bool = False) -> str:
     unit, precision, peak = key
-    colour, marker = _STYLES.get(precision, (GREY, "."))
+    colour, marker = OF_PRECISION.get(precision, GREY), _MARKERS.get(precision, ".")
     label = _name(unit, precision) + (f" (peak {significant(peak) if peak >= 1 else flop_rate(peak)})" if peak else "")
     fill = colour if unit == "tensor_core" else "white"
     axes.plot(
@@ -127,8 +133,8 @@ def _finish(axes: Axes, x: str, log: bool = True) -> None:
 def _roofline(results: Results, axes: Axes) -> str:
     ledger = judged_rows(results.ledger)
     keys = ("unit", "precision", "peak", "op", "shape", "kernel")
-    table = _longest(summed(ledger[(ledger.math_ns > 0) & (ledger.bytes > 0)], *keys))
-    moving = _longest(summed(ledger[(ledger.call_ns == 0) & (ledger.streamed_ns > 0)], "op", "shape"))
+    table = summed(ledger[(ledger.math_ns > 0) & (ledger.bytes > 0)], *keys)
+    moving = summed(ledger[(ledger.call_ns == 0) & (ledger.streamed_ns > 0)], "op", "shape")
     if not (len(table) or len(moving)):
         raise NothingToPlotError("a roofline needs operators with known FLOPs and bytes, and this trace has none")
     hardware = ledger.device.at(0).hardware if len(ledger.device.distinct().values) == 1 else None
@@ -146,13 +152,10 @@ def _roofline(results: Results, axes: Axes) -> str:
     return "Roofline"
 
 
-def _longest(table: Ledger) -> Ledger:
-    return table[np.argsort(-table.duration_ns)[:_MOST_POINTS]]
-
-
 def _under_the_slope(axes: Axes, table: Ledger, start: float, bandwidth: float, whole_ns: int) -> None:
     """Kernels without dense FLOPs have no intensity. In their band, only the distance from the slope counts."""
-    band, table = np.array([start, 3 * start]), table[table.duration_ns > _VISIBLE * whole_ns]
+    band, table = np.array([start, 3 * start]), table[np.argsort(-table.duration_ns)]
+    table = table[table.duration_ns > _VISIBLE * whole_ns]
     x = np.geomspace(band[0], band[1], len(table) + 2)[1:-1]
     axes.axvspan(*band, color="#F2F2F2", zorder=0)
     axes.plot(band, band * bandwidth / 1000, color=GREY, **_DASHES)
@@ -162,7 +165,7 @@ def _under_the_slope(axes: Axes, table: Ledger, start: float, bandwidth: float, 
         8 + 600 * table.duration_ns / whole_ns,
         color=GREY,
         alpha=0.7,
-        label="no dense FLOPs: below the\nslope by their share of\nbandwidth, sized by time",
+        label="no dense FLOPs, over 0.5% of\nthe time: below the slope by\ntheir share of bandwidth",
     )
 
 
@@ -176,7 +179,6 @@ def _sizes(results: Results, axes: Axes) -> str:
     if not len(table):
         raise NothingToPlotError("throughput against size needs GEMMs with recorded shapes, and this trace has none")
     square = table.gemm.test(lambda gemm: gemm and gemm.m == gemm.n == gemm.k and gemm.batch == 1).all()
-    table = _longest(table)
     for key, rows in _series(table[np.argsort(sizes := _sides_of_squares(table))]).items():
         colour = _points(axes, key, _sides_of_squares(rows), tflops(rows), joined=bool(square))
         if key[2]:
@@ -248,7 +250,7 @@ def _units(results: Results, axes: Axes) -> str:
             + (f" ({row['peak_pct']:.0f}% of peak)" if row["peak_pct"] else "")
             for row in rows
         ],
-        ["#0072B2" if row["unit"] == "tensor_core" else "#E69F00" for row in rows],
+        [BLUE if row["unit"] == "tensor_core" else ORANGE for row in rows],
     )
     axes.set_xlabel(unit + "; outlines are dense peaks" * any(peaks))
     return "Throughput by unit"
@@ -266,7 +268,7 @@ def _time(results: Results, axes: Axes) -> str:
         raise NothingToPlotError("nothing ran in this trace")
     parts.sort(key=lambda part: (part[0] != AT_PEAK, -part[1]))
     shares = [share for *_, share in parts]
-    colours = [{AT_PEAK: "#009E73", "idle": GREY}.get(name, "#0072B2") for name, *_ in parts]
+    colours = [{AT_PEAK: GREEN, "idle": GREY}.get(name, BLUE) for name, *_ in parts]
     _bars(
         axes,
         [name for name, *_ in parts],

@@ -13,11 +13,17 @@ _VISIBLE = 0.005
 def projection_blocks(summary: ProjectionSummary) -> list[Block]:
     rows = [row for row in summary["categories"] if row["measured_us"] > _VISIBLE * summary["measured_busy_us"]]
     return [
+        *opening(summary),
+        Line(f"Kernels of {'a step' if summary['per'] == 'step' else 'the run'}", style="heading"),
+        grid(rows, [f.CATEGORY, *MEASURES]),
+    ]
+
+
+def opening(summary: ProjectionSummary) -> list[Block]:
+    return [
         Line(f"{summary['source']} -> {summary['target']}: an estimate, with the same host", style="heading"),
         *_leads(summary),
         *(Line(note, "Note") for note in summary["notes"]),
-        Line(f"Kernels of {'a step' if summary['per'] == 'step' else 'the run'}", style="heading"),
-        grid(rows, [f.CATEGORY, *MEASURES]),
     ]
 
 

@@ -16,7 +16,13 @@ def module_names(ledger: Ledger, depth: int | None = None, fold: bool = False) -
     if fold:
         folded = folded_paths(ledger)
         modules = modules.map(lambda path: path and folded[path])
-    return or_else_its_kind(ledger, modules.map(lambda path: path and ".".join(path.split(".")[:depth])))
+    models = set(ledger.model.values)
+
+    def rolled_up(path: str | None) -> str | None:
+        parts = (path or "").split(".")
+        return path and ".".join(parts[: depth and depth + (parts[0] in models)])
+
+    return or_else_its_kind(ledger, modules.map(rolled_up))
 
 
 def or_else_its_kind(ledger: Ledger, names: Coded[str | None], otherwise: str = "") -> Coded[str]:
@@ -40,10 +46,6 @@ def with_lines(ledger: Ledger) -> Ledger:
         line=ledger.source.map(lambda source: source.line if source else "(no line recorded)"),
         function=ledger.source.map(lambda source: source and source.function),
     )
-
-
-def is_a_module(name: str) -> bool:
-    return not name.startswith("(")
 
 
 def enclosing(path: str) -> Iterable[str]:

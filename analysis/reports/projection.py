@@ -28,6 +28,7 @@ from torchflops.errors import TorchflopsError
 _SAME_ARCHITECTURE, _SAME_MAKER, _OTHER_MAKER = 1.05, 1.25, 1.5
 _FOLLOWS_THE_HOST = 0.1  # idle
 _PROFILERS_STRETCH = 2.0  # of the host's time, at most
+_LAUNCH_US = 15  # the host's time for an eager launch
 _CONTEXT_BYTES = 2**30
 MEASURES = [
     Field("measured_us", f.TIME, "measured", "Its time in the trace"),
@@ -185,7 +186,10 @@ class Elsewhere:
         else:  # the host ran ahead, until a full queue or a synchronisation stopped it
             span_us = median([each.host_ns[step.number] / 1000 for each in processes for step in each.steps] or [0])
             most_us = min([own_us, *(each.host_ns / 1000 for each in timed_alike(run) if each.host_ns)])
-            hosts, idles = (min(span_us / _PROFILERS_STRETCH, most_us), 0, min(span_us, most_us)), (idle_us,) * 3
+            # A full queue holds the host back in many short calls too, so its span is only an upper bound.
+            launches = float((run.ledger.launches - run.ledger.replayed).sum()) / self._typical.parts
+            likely_us = min(span_us / _PROFILERS_STRETCH, most_us, _LAUNCH_US * launches)
+            hosts, idles = (likely_us, 0, min(span_us, most_us)), (idle_us,) * 3
         return [max(host, gpu + idle) for host, gpu, idle in zip(hosts, busy, idles, strict=True)], hosts[0]
 
     def _memory(self) -> tuple[int | None, int | None, bool | None]:
@@ -201,7 +205,7 @@ class Elsewhere:
 
     def _notes(self) -> Iterator[str]:
         ledger, summary = self._typical.results.ledger, self.run.summary
-        rows = ledger[ledger.on_gpu & (ledger.math_ns > 0) & ~ledger.precision.isin("unknown")]
+        rows = ledger[ledger.on_gpu & (ledger.math_ns + ledger.unknown_ns > 0) & ~ledger.precision.isin("unknown")]
         for unit, precision in dict.fromkeys(zip(rows.unit.tolist(), rows.precision.tolist(), strict=True)):
             if (used := (substitute(self.target, unit, precision) or ("bf16",))[0]) != precision:
                 yield f"{self.target.model} has no known {precision} peak, so that work is taken to run as {used}."

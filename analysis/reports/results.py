@@ -6,6 +6,7 @@ from torchflops.analysis.metrics.job import number_ranges
 from torchflops.analysis.reports.records import Summary
 from torchflops.analysis.reports.subject import Subject
 from torchflops.analysis.reports.summary import summary_of
+from torchflops.columns import Mask
 from torchflops.trace.metadata import Observed
 
 
@@ -25,6 +26,15 @@ class Results(Subject):
             for note, ranks in by_note.items()
         ]
 
-    @cached_property
+    @property
     def summary(self) -> Summary:
+        return self._summarised[0]
+
+    @property
+    def blamed_rows(self) -> list[Mask]:
+        """Of the ledger, for each finding."""
+        return self._summarised[1]
+
+    @cached_property
+    def _summarised(self) -> tuple[Summary, list[Mask]]:
         return summary_of(self, self.notes)

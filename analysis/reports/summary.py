@@ -11,7 +11,14 @@ from torchflops.analysis.metrics.bench import crossovers, split_results
 from torchflops.analysis.metrics.clocks import Clocks, median_of
 from torchflops.analysis.metrics.digest import Process, idle_time_ns
 from torchflops.analysis.metrics.gap import run_parts
-from torchflops.analysis.metrics.ledger import above_peak_by_a_bound, bandwidth_pct, judged_rows, known_flops, summed
+from torchflops.analysis.metrics.ledger import (
+    above_peak_by_a_bound,
+    bandwidth_pct,
+    in_usual_steps,
+    judged_rows,
+    known_flops,
+    summed,
+)
 from torchflops.analysis.metrics.steps import Step
 from torchflops.analysis.metrics.utilisation import TypicalStep, typical_steps
 from torchflops.analysis.reports.findings.finding import Circumstances
@@ -23,13 +30,14 @@ from torchflops.analysis.reports.views.precision import PRECISION_VIEW
 from torchflops.analysis.reports.views.ranks import RANK_VIEW
 from torchflops.analysis.reports.views.sheet import Row
 from torchflops.analysis.reports.views.work import CATEGORY_VIEW
-from torchflops.columns import Table
+from torchflops.columns import Mask, Table
 
 _MORE_THAN_PYTHON_NS = 3e6
 _WORTH_NAMING = 0.02  # of the wall time, by which a rank waits less than the median
 
 
-def summary_of(subject: Subject, notes: list[str]) -> Summary:
+def summary_of(subject: Subject, notes: list[str]) -> tuple[Summary, list[Mask]]:
+    """With the rows of the ledger that each finding blames."""
     ledger, processes, incomplete = subject.ledger, subject.job.digest.processes, subject.job.incomplete
     judged, idle_ns = judged_rows(ledger), idle_time_ns(processes)
     stages, bench = typical_steps(subject.steps, subject.reference), bench_results(subject)
@@ -41,26 +49,26 @@ def summary_of(subject: Subject, notes: list[str]) -> Summary:
         "throttle": ", ".join(sorted({each.clocks["throttle"] or "" for each in processes} - {""})) or None,
     }
     job = _job(subject) if len(processes) > 1 and first.world_size else None
+    devices = sum(len(process.devices) for process in processes)
+    steps, steady_idle_ns = _in_typical_steps(judged, processes, stages, devices)
     circumstances = Circumstances(
-        idle_ns=idle_ns,
-        typical_idle_share=_idle_share(step),
+        idle_ns=steady_idle_ns if steps else idle_ns,
         stalled_share=_stalled_share(processes),
         profiled=totals["time_base"] == "profiled",
         stretch=1 + max((step and step["overhead_pct"]) or 0, 0) / 100,
-        devices=sum(len(process.devices) for process in processes),
+        devices=devices,
         hfu_pct=step["hfu_pct"] if step else None,
         reads_a_dataset=bool(ledger.phase.isin("backward").any()) or any(each.loads_data for each in processes),
         uses_cuda=all(each.uses_cuda for each in processes),
         is_benchmark=bool(bench) or first.observed.counters,
-        steps=max(len(each.steps) for each in processes)
-        if 2 * judged.stepped_ns.sum() > judged.duration_ns.sum()
-        else 0,
+        steps=steps,
         waits=Waits.concat([each.waits for each in processes]),
         throttle=clocks["throttle"],
         sm_clock_mhz=clocks["sm_clock_mhz"],
         awaited_rank=job["slowest_rank"] if job and job["awaited"] else None,
     )
-    return {
+    findings = find(ledger, circumstances)
+    summary: Summary = {
         "source": first.source,
         "complete": not incomplete and all(process.metadata.complete for process in processes),
         "notes": notes,
@@ -91,8 +99,9 @@ def summary_of(subject: Subject, notes: list[str]) -> Summary:
         if bench
         else None,
         "gap": run_parts(judged, idle_ns),
-        "findings": find(ledger, circumstances),
+        "findings": [finding for finding, _ in findings],
     }
+    return summary, [rows for _, rows in findings]
 
 
 def _typical_categories(subject: Subject, step: TypicalStep) -> list[Row]:
@@ -196,10 +205,8 @@ def _job(subject: Subject) -> JobRecord:
     compute = {rank["rank"]: rank["compute_us"] / (rank["steps"] if per_step else 1) for rank in ranks}
     slowest, typical = max(compute, key=compute.__getitem__, default=None), median_of(list(compute.values()))
     waits = {rank["rank"]: rank["wait_us"] for rank in ranks if rank["wait_us"] is not None}
-    wait_us, wall_us = (
-        median_of(list(waits.values())),
-        max(rank["wall_us"] or rank["duration_us"] for rank in ranks) if ranks else 0,
-    )
+    wait_us = median_of(sorted(waits.values())[1:])  # of the others
+    wall_us = max((rank["wall_us"] or rank["duration_us"] for rank in ranks), default=0)
     awaited = len(waits) == len(ranks) > 1 and (wait_us or 0) - min(waits.values()) > _WORTH_NAMING * wall_us
     slowest = min(waits, key=waits.__getitem__) if awaited else slowest
     return {
@@ -214,12 +221,21 @@ def _job(subject: Subject) -> JobRecord:
     }
 
 
-def _idle_share(step: TypicalStep | None) -> float | None:
-    return (
-        step["idle_us"] / (step["idle_us"] + step["busy_us"])
-        if step and step["idle_us"] is not None and step["busy_us"]
-        else None
-    )
+def _in_typical_steps(
+    judged: Ledger, processes: list[Process], stages: list[TypicalStep], devices: int
+) -> tuple[float, float | None]:
+    """How many typical steps the usual steps' work fills, and their idle time."""
+    count = sum(each["count"] for each in stages)
+    busy_ns = 1000 * devices * sum(each["count"] * each["busy_us"] for each in stages)
+    if (
+        not busy_ns
+        or 2 * sum(step.duration_ns for each in processes for step in each.steps) <= judged.duration_ns.sum()
+    ):
+        return 0, None
+    times = float(in_usual_steps(judged).busy_ns.sum()) / busy_ns
+    if any(each["idle_us"] is None for each in stages):
+        return times * count, None
+    return times * count, times * 1000 * devices * sum(each["count"] * (each["idle_us"] or 0) for each in stages)
 
 
 def _stalled_share(processes: list[Process]) -> float | None:

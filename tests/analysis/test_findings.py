@@ -1,5 +1,6 @@
 import json
 
+import pyarrow.parquet as pq
 import pytest
 from support import DATA, ROOT, h200, run
 
@@ -40,7 +41,7 @@ def test_a_finding_predicts_what_was_measured_and_goes_once_it_is_followed(name,
 def test_the_example_leads_from_the_report_to_an_edit():
     first, loss, *_ = torchflops.analyze(TRACES / "train_bf16.parquet").findings
     assert first["kind"] == "unfused_chains" and "blocks.*.norm1" in first["modules"]
-    assert first["estimated_saving_us"] == pytest.approx(4 * first["step_saving_us"])
+    assert first["estimated_saving_us"] == pytest.approx(4 * first["step_saving_us"], rel=0.01)  # the median step
     file, number = loss["lines"][0].split(":")
     assert "cross_entropy" in (ROOT / file).read_text().splitlines()[int(number) - 1]
     gain = torchflops.compare(TRACES / "train_bf16.parquet", TRACES / "train_compiled.parquet").summary
@@ -63,3 +64,16 @@ def test_hardware_says_that_it_is_no_prediction():
     (note,) = torchflops.analyze(h200("gpt_train"), hardware="B200").notes
     assert "This ran on NVIDIA H200, not on B200" in note and "torchflops project" in note
     assert not torchflops.analyze(h200("gpt_train"), hardware="H200").notes
+
+
+def test_one_slow_step_sways_no_saving():
+    table = pq.read_table(TRACES / "train_bf16.parquet")
+    durations, names = table["duration_ns"].to_pylist(), table["name"].to_pylist()
+    durations[max(row for row, name in enumerate(names) if name.startswith("nvjet"))] += 10**9
+    place = table.schema.get_field_index("duration_ns")
+    pq.write_table(table.set_column(place, table.schema.field(place), [durations]), "slow.parquet")
+    usual, slow = (
+        {each["title"]: each["step_saving_us"] for each in torchflops.analyze(trace).findings}
+        for trace in (TRACES / "train_bf16.parquet", "slow.parquet")
+    )
+    assert slow == pytest.approx(usual, rel=0.02)

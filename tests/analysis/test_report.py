@@ -3,13 +3,12 @@ import html
 import io
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import DATA, GEMMS, ROOT, h200, loaded, refused, run, run_json, run_python, saved
+from support import DATA, GEMMS, HOSTILE, ROOT, h200, hostile_trace, refused, run, run_json, run_python
 
 import torchflops
 from torchflops.analysis.reports.fields import TFLOPS
@@ -18,7 +17,6 @@ from torchflops.names import PLOTS
 
 GROUPED = ("precision", "op", "shape", "kernel", "launch", "label", "module", "class", "line", "step", "rank", "phase")
 TRACES = sorted([*DATA.glob("h200/*.json.gz"), *DATA.glob("stock/*"), *ROOT.glob("traces/*.parquet")])
-HOSTILE = '=cmd|"/c x"!A1 <img src=x onerror=alert(1)> [bold]$\\oops$\x1b[31m'
 
 
 @pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.name)
@@ -124,15 +122,6 @@ def test_a_clock_held_down_by_the_power_limit_is_a_part_of_the_gap():
     assert row.clock_us / row.duration_us == pytest.approx(1 - clocks["sm_clock_mhz"] / 1830, abs=0.01)
 
 
-def hostile_trace():
-    document = loaded(h200("gpt_train_fp32"))
-    document["deviceProperties"][0]["name"] = HOSTILE
-    for event in document["traceEvents"]:
-        if "sgemm_256x128" in event["name"] or event["name"].startswith("Optimizer.step"):
-            event["name"] = HOSTILE
-    return saved(document)
-
-
 def test_names_stay_text_in_the_terminal_a_spreadsheet_and_a_plot():
     trace = hostile_trace()
     printed = run("analyze", trace, "--by", "label").stdout + run("analyze", trace).stdout
@@ -173,31 +162,6 @@ def test_no_label_of_a_plot_overlaps_another_or_leaves_the_picture(trace, kind):
     assert len(axes.yaxis._update_ticks()) >= 2 or kind == "units"
     assert not any(box.overlaps(other) for index, box in enumerate(boxes) for other in boxes[:index])
     assert all(figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max) for box in boxes)
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_sorts_filters_and_needs_no_network():
-    from playwright.sync_api import sync_playwright
-
-    run("analyze", hostile_trace(), "--hardware", "H200 SXM", "-o", "report.html")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        trouble = []
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url))
-        for event in ("pageerror", "dialog"):
-            page.on(event, lambda problem: trouble.append(problem))
-        page.goto(Path("report.html").resolve().as_uri())
-        assert "<img src=x" in page.inner_text("#answer h3") and "float32 runs on CUDA cores" in page.inner_text(
-            "#findings"
-        )
-        assert page.eval_on_selector_all("img", "images => images.map(each => each.naturalWidth > 0)") == [True] * 4
-        page.click("#op th:has-text('calls')")
-        calls = [int(text) for text in page.locator("#op tbody td:nth-child(2)").all_inner_texts()]
-        assert calls == sorted(calls, reverse=True)
-        page.fill("#kernel input", "GeluBackward")
-        (row,) = page.locator("#kernel tbody tr:visible").all()
-        row.locator("summary").click()
-        assert "at::native::" in row.inner_text() and not trouble
 
 
 def test_analysis_imports_nothing_heavy():

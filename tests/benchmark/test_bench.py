@@ -98,6 +98,16 @@ def test_a_gate_on_benchmarks_compares_calls_however_many_each_made():
     assert [result["before_busy_us"], result["after_busy_us"]] == [each.by("bench").median_us[0] for each in reports]
 
 
+def test_two_benchmarks_are_compared_case_by_case():
+    old, new = (
+        torchflops.bench(f"{name}.parquet", device="cpu", sizes=64, precisions=["fp32", "fp64"], budget=0.01)
+        for name in ("old", "new")
+    )
+    rows = torchflops.compare(old, new).by("shape").set_index("before_precision")
+    medians = [each.by("bench").set_index("precision").median_us for each in (old, new)]
+    assert rows.speedup.to_dict() == pytest.approx((medians[0] / medians[1]).to_dict())
+
+
 def test_shapes_from_a_trace_are_its_heaviest():
     rows = bench(shapes_from=h200("gpt_train_fp32"), precisions="tf32").by("bench")
     heaviest = torchflops.analyze(h200("gpt_train_fp32")).by("shape").iloc[0]

@@ -138,3 +138,51 @@ def test_a_long_list_of_tensors_keeps_its_size(recorded):
     recorded(lambda: torch._foreach_mul_(tensors, 2))
     events = pd.read_parquet("run.parquet").query("name == 'aten::_foreach_mul_'")
     assert events.attributes.tolist() == ['{"list_elements":600}']
+
+
+def test_a_custom_functions_backward_is_near_its_forwards_product():
+    _, report = record_script("""
+        import torch
+        class Mine(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, w):
+                ctx.save_for_backward(x)
+                return x @ w  # product
+            @staticmethod
+            def backward(ctx, gradient):
+                return None, ctx.saved_tensors[0].t() @ gradient
+        y = Mine.apply(torch.ones(2, 3), torch.ones(3, 5, requires_grad=True))
+        torch.nn.functional.cross_entropy(y, torch.zeros(2, dtype=torch.long)).backward()
+    """)
+    row = report.by(["line", "phase"]).query("flops > 0 and phase == 'backward'").squeeze()
+    assert (row.line, row.near_us) == (line_of("script.py", "# product"), row.duration_us)
+
+
+def test_each_of_two_models_holds_its_own_children_and_rolls_up_alike():
+    class Net(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(width, width, bias=False))
+
+        def forward(self, x):
+            return nn.Tanh()(self.body(x)) + 1
+
+    models = {width: Net(width) for width in (4, 8)}
+    with torchflops.record("two.parquet"):
+        for width, model in models.items():
+            model(torch.ones(1, width))
+    report = torchflops.analyze("two.parquet")
+    totals = report.by("module").set_index("module").total_flops
+    assert (totals["Net"], totals["Net#2"], totals["Tanh"]) == (32, 128, 0)
+    assert list(report.by("module", depth=1).query("flops > 0").module.sort_values()) == ["Net#2.body", "body"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_or_traced_part_runs_and_leaves_the_other_modules_named():
+    x, layer = torch.ones(2, 5, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    model = nn.Sequential(nn.Linear(16, 16), torch.jit.script(nn.Linear(16, 16)))
+    model.append(torch.jit.trace(layer, x, check_trace=False))
+    with torchflops.record("jit.parquet"):
+        result = model(x)
+    assert torch.allclose(result, model(x), atol=1e-5)
+    assert {"0", "1", "2"} <= flops_by(torchflops.analyze("jit.parquet"), "module").keys()

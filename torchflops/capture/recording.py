@@ -62,6 +62,12 @@ class Recording:
         """Where the trace is saved."""
         return self._block.path
 
+    def __fspath__(self) -> str:
+        """So that `analyze` takes it."""
+        if not (self._recorder and self._recorder.finished and self.path.exists()):
+            raise TorchflopsError("this recording has no trace yet: analyse it after its `with` block has ended")
+        return os.fspath(self.path)
+
     def __enter__(self) -> Self:
         if self._recorder:
             raise TorchflopsError("a recording can be used once")

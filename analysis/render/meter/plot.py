@@ -1,41 +1,32 @@
 """MFU over time. Runs follow one another without the pauses between them."""
 
-from collections.abc import Callable
-from math import log10
-from typing import NamedTuple
-
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from torchflops.analysis.metrics.meter.steps import MeteredSteps
 from torchflops.analysis.metrics.meter.verdict import JudgedRun
+from torchflops.analysis.render import palette
+from torchflops.analysis.render.meter.curves import Measure, binned, measure_of
 from torchflops.analysis.render.meter.layout import heading, step_range
-from torchflops.analysis.render.plots import GREY, SETTINGS
+from torchflops.analysis.render.palette import GREY
+from torchflops.analysis.render.plots import SETTINGS, Picture
 from torchflops.analysis.reports.formatting import time_unit
 from torchflops.analysis.reports.meter.records import MeterSummary, Stretch
 from torchflops.analysis.reports.meter.results import MeterResults
-from torchflops.columns import Floats, indices
+from torchflops.columns import Floats
 from torchflops.errors import printable
 
-_BINS = 600
 _MOST_SHADED, _MOST_NAMED = 100, 3
-_LINE, _SLOW = "#0072B2", "#D55E00"
-_OTHER_STAGES = (("#009E73", "o"), ("#CC79A7", "s"), ("#E69F00", "^"), ("#000000", "D"))
-
-
-class _Measure(NamedTuple):
-    name: str
-    unit: str
-    of: Callable[[MeteredSteps], Floats]
+_LINE, _SLOW = palette.BLUE, palette.VERMILION
+_OTHER_STAGES = ((palette.GREEN, "o"), (palette.PINK, "s"), (palette.ORANGE, "^"), ("#000000", "D"))
 
 
 def draw(results: MeterResults) -> Figure:
     summary = results.summary
-    measure, (unit, unit_us) = _measure(summary), time_unit(summary["time_us"])
+    measure, (unit, unit_us) = measure_of(summary), time_unit(summary["time_us"])
     with matplotlib.rc_context(SETTINGS):
-        figure = Figure(figsize=(8, 4.2), dpi=130, layout="constrained")
+        figure = Picture(figsize=(8, 4.2), dpi=130, layout="constrained")
         axes = figure.add_subplot()
         start, shaded = 0.0, []
         for run in results.runs:
@@ -56,36 +47,27 @@ def draw(results: MeterResults) -> Figure:
     return figure
 
 
-def _measure(summary: MeterSummary) -> _Measure:
-    stage = summary["stages"][0]
-    if stage["mfu_pct"] is not None and 2 * sum(stage["unrated"].values()) <= stage["steps"]:
-        return _Measure("MFU", f"MFU{', at most' * bool(stage['mfu_bound'])} (%)", lambda steps: steps.mfu_pct)
-    if stage["tflops"]:
-        power = int(np.clip(log10(stage["tflops"]) // 3, -3, 2))
-        return _Measure("FLOP/s", f"{'kMGTPE'[power + 3]}FLOP/s", lambda steps: steps.tflops / 1000.0**power)
-    return _Measure("Pace", "steps/s", lambda steps: 1e6 / np.where(steps.step_us > 0, steps.step_us, np.nan))
-
-
-def _curves(axes: Axes, run: JudgedRun, edges: Floats, measure: _Measure, summary: MeterSummary) -> None:
-    """A bin's value is its work over its time. Its band keeps a single stall in sight."""
-    values, time_us = measure.of(run.steps), run.steps.step_us
-    bins = 1 + int(_BINS * time_us.sum() / (summary["time_us"] or 1))
-    bin_starts = np.linspace(edges[0], edges[-1], bins, endpoint=False)
+def _curves(axes: Axes, run: JudgedRun, edges: Floats, measure: Measure, summary: MeterSummary) -> None:
+    """A bin's band keeps a single stall in sight."""
     for index, stage in enumerate(each["stage"] for each in summary["stages"]):
-        if not len(rows := indices(run.steps.stage.isin(stage) & np.isfinite(values))):
+        if not (bins := binned(run, stage, measure, summary)):
             continue
-        firsts = np.unique(np.searchsorted(edges[rows], bin_starts).clip(max=len(rows) - 1))
-        own, weights = values[rows], time_us[rows]
-        means = np.add.reduceat(own * weights, firsts) / np.add.reduceat(weights, firsts)
-        bounds, label = np.append(edges[rows[firsts]], edges[rows[-1] + 1]), printable(stage or "steps")[:20]
+        bounds, label = np.append(edges[bins.firsts], edges[bins.last + 1]), printable(stage or "steps")[:20]
         if index:
             colour, marker = _OTHER_STAGES[(index - 1) % len(_OTHER_STAGES)]
-            axes.plot(bounds[:-1], means, marker, color=colour, markersize=3, label=label)
+            axes.plot(bounds[:-1], bins.means, marker, color=colour, markersize=3, label=label)
             continue
-        axes.stairs(means, bounds, baseline=None, color=_LINE, linewidth=1.2, label=label, zorder=3)
-        if len(firsts) < len(rows):
-            low, high = np.minimum.reduceat(own, firsts), np.maximum.reduceat(own, firsts)
-            axes.stairs(high, bounds, baseline=low, fill=True, color=_LINE, alpha=0.2, label="slowest to fastest step")
+        axes.stairs(bins.means, bounds, baseline=None, color=_LINE, linewidth=1.2, label=label, zorder=3)
+        if (bins.lows < bins.highs).any():
+            axes.stairs(
+                bins.highs,
+                bounds,
+                baseline=bins.lows,
+                fill=True,
+                color=_LINE,
+                alpha=0.2,
+                label="slowest to fastest step",
+            )
 
 
 def _shade(axes: Axes, stretches: list[tuple[Stretch, float, float]]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchflops.analysis.metrics.bench import case_of
+from torchflops.analysis.reports.compare.cases import timed_cases
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.typical import of_first_stage, timed_alike
 from torchflops.errors import TorchflopsError
@@ -44,8 +45,7 @@ def _scatter_pct(*samples: Sequence[float]) -> float:
 
 
 def case_times(run: Results) -> dict[tuple[Any, ...], float]:
-    rows = run.summary["bench"]["results"] if run.summary["bench"] else []
-    return {case_of(row): row["median_us"] for row in rows if row.get("median_us")}
+    return {case_of(row): row["median_us"] for row in timed_cases(run)}
 
 
 def check_comparable(before: Results, after: Results, gate: str) -> None:

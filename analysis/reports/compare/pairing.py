@@ -31,52 +31,46 @@ BEFORE, AFTER = (
 AFTER_OP = Field("after_op", f.TEXT, "op after", "The operator that did this work in the second run")
 CHANGE = Field("change_us", f.TIME, "change", "The second run's time less the first's")
 SPEEDUP = Field("speedup", f.RATIO, "speed-up", "The first run's time over the second's; for one operator, of one call")
-MOVED = Field("moved", f.TEXT, "moved", "From which unit to which, if it changed")
+_MOVE = f.Quantity(str, None, lambda move: move.replace("_", " ").replace("cuda", "CUDA").replace("cpu", "CPU"))
+MOVED = Field("moved", _MOVE, "moved", "From which unit to which, if it changed")
 MEASURES = [*BEFORE.values(), *AFTER.values(), CHANGE, SPEEDUP, MOVED]
 
-_Pair = tuple[list[Row], list[Row]]
+Pair = tuple[list[Row], list[Row]]
 
 
-def side_of(ledger: Ledger, keys: Sequence[str], parts: int | None) -> list[Row]:
-    """Amounts over `parts`, or without that for one call."""
+def side_of(ledger: Ledger, keys: Sequence[str], parts: int) -> list[Row]:
     names = list(dict.fromkeys((*keys, "unit", "precision", "category")))
     table = summed(ledger, *names)
     table = table.assign(math_ns=table.math_ns * ~above_peak_by_a_bound(table))  # which leaves out their rate
-    rows, calls = table.select(*names, *_AMOUNTS).records(), defaultdict[Hashable, int](int)
-    for row in rows:
-        calls[tuple(row[key] for key in keys)] += row["calls"]
-    return [
-        row | {name: row[name] / (parts or calls[tuple(row[key] for key in keys)] or 1) for name in _AMOUNTS}
-        for row in rows
-    ]
+    return [row | {name: row[name] / parts for name in _AMOUNTS} for row in table.select(*names, *_AMOUNTS).records()]
 
 
 def by_keys(old: list[Row], new: list[Row], keys: Sequence[Field]) -> Sheet:
-    pairs = _grouped((old, new), lambda row: tuple(row[column_of(key)] for key in keys))
+    pairs = grouped_by((old, new), lambda row: tuple(row[column_of(key)] for key in keys))
     rows = [
-        dict(zip((key.name for key in keys), names, strict=True)) | _measures(pair) for names, pair in pairs.items()
+        dict(zip((key.name for key in keys), names, strict=True)) | measures_of(pair) for names, pair in pairs.items()
     ]
-    return _sheet(rows, keys)
+    return sheet_of(rows, keys)
 
 
 def by_operator(old: list[Row], new: list[Row]) -> Sheet:
     """Another precision, back end or compiler can change the operators and leave the work the same."""
     rows: list[Row] = []
-    left: list[_Pair] = []
+    left: list[Pair] = []
     # A call's helper kernels stay with it.
     works = {_call(row): _work(row) for row in (*old, *new) if row["flops"]}
-    for pair in _grouped((old, new), lambda row: works.get(_call(row)) or _call(row)).values():
-        calls = _grouped(pair, _call).values()
+    for pair in grouped_by((old, new), lambda row: works.get(_call(row)) or _call(row)).values():
+        calls = grouped_by(pair, _call).values()
         kept = [each for each in calls if all(each) and (len(calls) == 1 or _are_as_often(each))]
         rest = _joined(each for each in calls if not any(each is other for other in kept))
         rows += map(_operator_row, kept + [rest] * all(rest))
         left += [rest] * (not all(rest))
     counted = {op for op, _ in works}
     for key in lambda row: row["op"] if row["op"] in counted else _call(row), _kind:
-        pairs = _grouped(_joined(left), key).values()
+        pairs = grouped_by(_joined(left), key).values()
         rows += (_operator_row(pair) for pair in pairs if all(pair))
         left = [pair for pair in pairs if not all(pair)]
-    return _sheet([*rows, *map(_operator_row, _grouped(_joined(left), _call).values())], [f.OP, f.SHAPE, AFTER_OP])
+    return sheet_of([*rows, *map(_operator_row, grouped_by(_joined(left), _call).values())], [f.OP, f.SHAPE, AFTER_OP])
 
 
 def _call(row: Row) -> tuple[str | None, str | None]:
@@ -93,11 +87,11 @@ def _kind(row: Row) -> str:
     return "memory-bound" if row["category"] in _MEMORY_BOUND and not row["flops"] else str(row["category"])
 
 
-def _are_as_often(pair: _Pair) -> bool:
+def _are_as_often(pair: Pair) -> bool:
     return isclose(*(sum(row["calls"] for row in side) for side in pair))
 
 
-def _joined(pairs: Iterable[_Pair]) -> _Pair:
+def _joined(pairs: Iterable[Pair]) -> Pair:
     old, new = list[Row](), list[Row]()
     for pair in pairs:
         old += pair[0]
@@ -105,15 +99,15 @@ def _joined(pairs: Iterable[_Pair]) -> _Pair:
     return old, new
 
 
-def _grouped(sides: _Pair, key: Callable[[Row], Any]) -> dict[Any, _Pair]:
-    pairs = defaultdict[Any, _Pair](lambda: ([], []))
+def grouped_by(sides: Pair, key: Callable[[Row], Any]) -> dict[Any, Pair]:
+    pairs = defaultdict[Any, Pair](lambda: ([], []))
     for index, side in enumerate(sides):
         for row in side:
             pairs[key(row)][index].append(row)
     return pairs
 
 
-def _operator_row(pair: _Pair) -> Row:
+def _operator_row(pair: Pair) -> Row:
     def operators(side: list[Row]) -> str | None:
         names = list(dict.fromkeys(row["op"] for row in _longest_first(side)))
         return (
@@ -126,14 +120,14 @@ def _operator_row(pair: _Pair) -> Row:
     is_one_work = len({_work(row) for row in both if row["flops"]} or {row["shape"] for row in both}) == 1
     is_one_call = all(len(set(map(_call, side))) == 1 for side in pair)
     named = {"op": operators(pair[0] or pair[1]), "shape": both[0]["shape"] if is_one_work else "several shapes"}
-    return named | {"after_op": operators(pair[1])} | _measures(pair, for_one_call=is_one_call and is_one_work)
+    return named | {"after_op": operators(pair[1])} | measures_of(pair, for_one_call=is_one_call and is_one_work)
 
 
 def _longest_first(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: -row["duration_ns"])
 
 
-def _measures(pair: _Pair, for_one_call: bool = False) -> Row:
+def measures_of(pair: Pair, for_one_call: bool = False) -> Row:
     old, new = (dict(_totals(side)) if side else {} for side in pair)
     row = {
         field.name: side.get(name) for side, fields in ((old, BEFORE), (new, AFTER)) for name, field in fields.items()
@@ -156,6 +150,6 @@ def _totals(side: list[Row]) -> Iterator[tuple[str, Any]]:
         yield name, "+".join(sorted({row[name] for row in side if row["flops"]})) or None
 
 
-def _sheet(rows: list[Row], keys: Sequence[Field]) -> Sheet:
+def sheet_of(rows: list[Row], keys: Sequence[Field]) -> Sheet:
     fields = [*keys, *MEASURES]
     return Sheet.of_rows(sorted(rows, key=lambda row: -abs(row["change_us"])), fields, fields)

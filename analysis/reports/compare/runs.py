@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal, TypedDict
 
 from torchflops.analysis.metrics.ledger import judged_rows
+from torchflops.analysis.reports.compare.cases import by_case
 from torchflops.analysis.reports.compare.gate import busy_noise_pct, case_times, step_noise_pct
 from torchflops.analysis.reports.compare.pairing import by_keys, by_operator, side_of
 from torchflops.analysis.reports.results import Results
@@ -16,6 +17,7 @@ from torchflops.analysis.reports.views.combined import split_ledger
 from torchflops.analysis.reports.views.grouping import column_of
 from torchflops.analysis.reports.views.sheet import Row, Sheet, Tree
 from torchflops.columns import Coded
+from torchflops.errors import TorchflopsError
 
 Per = Literal["call", "step", "run"]
 
@@ -67,24 +69,23 @@ class TwoRuns:
         views = views_named(names, tree)
         if [view.name for view in views] == ["shape"]:
             return self.operators
+        if self.per == "call":
+            raise TorchflopsError("two benchmarks are compared case by case, with no other view")
         check_splits(views, "compared", but_for="step")
         splits = [view.split for view in views if view.split]
         keys = list(dict.fromkeys(key for split in splits for key in split.keys))
         ledgers = [(judged_rows(split_ledger(run, splits, tree)), parts) for run, parts in self._typical]
-        old, new = (side_of(ledger, list(map(column_of, keys)), self._divisor(parts)) for ledger, parts in ledgers)
+        old, new = (side_of(ledger, list(map(column_of, keys)), parts) for ledger, parts in ledgers)
         return by_keys(old, new, keys)
 
     @cached_property
     def operators(self) -> Sheet:
+        if self.per == "call":
+            return by_case(self.before, self.after)
         ledgers = [(judged_rows(run.ledger), parts) for run, parts in self._typical]
         if not all(ledger.shape.test(bool).any() for ledger, _ in ledgers):
             ledgers = [(ledger.assign(shape=Coded.full(len(ledger), None)), parts) for ledger, parts in ledgers]
-        return by_operator(
-            *(side_of(ledger, ("op", "shape", "gemm"), self._divisor(parts)) for ledger, parts in ledgers)
-        )
-
-    def _divisor(self, parts: int) -> int | None:
-        return None if self.per == "call" else parts  # a benchmark chooses its own number of repeats
+        return by_operator(*(side_of(ledger, ("op", "shape", "gemm"), parts) for ledger, parts in ledgers))
 
     @cached_property
     def summary(self) -> ComparisonSummary:

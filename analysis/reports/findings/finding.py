@@ -27,15 +27,15 @@ class Finding:
 @dataclass(frozen=True)
 class Circumstances:
     idle_ns: float | None
-    typical_idle_share: float | None
-    """A typical step leaves out start-up."""
+    """That of typical steps, where there are steps."""
     stalled_share: float | None
     profiled: bool
     """The idle time holds the profiler's overhead."""
     stretch: float
     """A typical step's time under the profiler, over its own."""
     devices: int
-    steps: int
+    steps: float
+    """The typical steps that the work would fill, or 0."""
     hfu_pct: float | None
     is_benchmark: bool
     uses_cuda: bool
@@ -55,7 +55,7 @@ class Circumstances:
 
     def count(self, number: float, one: str, many: str = "") -> str:
         each = float(number) / self._parts
-        text = f"{each:,.{0 if each >= 1 else 2}f}"
+        text = f"{each:,.0f}" if each >= 0.95 else f"on average {each:.1g}"
         return f"{text} {one if text == '1' else many or one + 's'}"
 
     @property
@@ -63,8 +63,8 @@ class Circumstances:
         return " a step" * bool(self.steps)
 
     @property
-    def _parts(self) -> int:
-        return max(self.devices, 1) * max(self.steps, 1)
+    def _parts(self) -> float:
+        return max(self.devices, 1) * (self.steps or 1)
 
 
 def rate(rows: Ledger) -> str:

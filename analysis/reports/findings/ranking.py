@@ -3,11 +3,14 @@
 from collections import Counter
 from typing import Any, TypedDict
 
+import numpy as np
+
 from torchflops.analysis.join.tables import Ledger
+from torchflops.analysis.metrics.ledger import in_usual_steps
 from torchflops.analysis.reports.findings import arithmetic, memory, waiting
 from torchflops.analysis.reports.findings.finding import Circumstances, Finding
 from torchflops.analysis.reports.places import folded_paths, or_else_its_kind
-from torchflops.columns import Array, Coded, Groups
+from torchflops.columns import Array, Coded, Groups, Mask, mask_of
 
 _RULES = (
     *(arithmetic.matrix_vector, arithmetic.clock, waiting.copies, waiting.communication, waiting.host),
@@ -34,8 +37,11 @@ class RankedFinding(TypedDict):
     """With `modules`: the places most to blame, the worst first."""
 
 
-def find(ledger: Ledger, run: Circumstances) -> list[RankedFinding]:
+def find(ledger: Ledger, run: Circumstances) -> list[tuple[RankedFinding, Mask]]:
+    """Each with the rows of the ledger that it blames."""
+    ledger = ledger.assign(row=np.arange(len(ledger)))
     gpu, folded = ledger[ledger.on_gpu], folded_paths(ledger)
+    gpu = in_usual_steps(gpu) if run.steps else gpu
     busy = float(gpu.busy_ns.sum())
     whole = busy + (run.idle_ns or 0)
     # In a benchmark, the slow way was asked for.
@@ -47,10 +53,8 @@ def find(ledger: Ledger, run: Circumstances) -> list[RankedFinding]:
         rows, saving_us = finding.rows, finding.saving_ns / 1000 / max(run.devices, 1)
         weights = rows.duration_ns if finding.weights is None else finding.weights
         modules: Coded[Any] = rows.module.map(lambda path: folded.get(path or "", path))
-        in_steps = 1.0
         if isinstance(rows, Ledger):
             modules = or_else_its_kind(rows, modules, "outside modules") if folded else modules
-            in_steps = float((weights * rows.stepped_ns / rows.duration_ns.clip(1)).sum() / max(weights.sum(), 1))
         return {
             "kind": finding.kind,
             "title": finding.title,
@@ -58,12 +62,19 @@ def find(ledger: Ledger, run: Circumstances) -> list[RankedFinding]:
             "change": finding.change,
             "estimated_saving_us": saving_us,
             "estimated_saving_pct": 100 * finding.saving_ns / whole if whole else 0.0,
-            "step_saving_us": saving_us * in_steps / run.steps if run.steps else None,
+            "step_saving_us": saving_us / run.steps if run.steps else None,
             "modules": _worst(modules, weights),
             "lines": _worst(rows.source.map(lambda source: source and source.line), weights),
         }
 
-    return list(map(ranked, [*sorted(found, key=lambda each: -each.saving_ns), *arithmetic.above_peak(ledger, run)]))
+    found = [*sorted(found, key=lambda each: -each.saving_ns), *arithmetic.above_peak(ledger, run)]
+    return [(ranked(each), _blamed(each, ledger)) for each in found]
+
+
+def _blamed(finding: Finding, ledger: Ledger) -> Mask:
+    if not isinstance(rows := finding.rows, Ledger):
+        return np.zeros(len(ledger), bool)
+    return mask_of(rows.row if finding.weights is None else rows.row[finding.weights > 0], len(ledger))
 
 
 def _worst(places: Coded[str | None], weights: Array) -> list[str]:

@@ -11,6 +11,12 @@ from torchflops.columns import Groups
 
 _WORTH_TELLING = 0.25  # idle, or in collectives
 _BETWEEN_KERNELS_NS = 1200  # even with a full queue
+_FOR_A_WAIT = {
+    "copy": "Copy with pin_memory=True and non_blocking=True, or keep the values on the GPU.",
+    "ynchronize": "Remove it from the loop, or call it only every so many steps.",
+    "linalg": "It checks its result on the host. Where torch has a form that ends in _ex, that one does not.",
+    "": "Keep the value on the GPU, as with a running sum or torch.where, and read it only every so many steps.",
+}
 
 
 def copies(gpu: Ledger, run: Circumstances) -> Iterator[Finding]:
@@ -63,32 +69,26 @@ def _host_waits(gpu: Ledger, run: Circumstances, idle_ns: float) -> Iterator[Fin
     if not len(waits):
         return
     calls = Groups.of(waits.call.distinct())
-    worst = waits.call.at(calls.first[np.argmax(calls.sum(waits.duration_ns))])
-    if run.typical_idle_share is not None:
-        idle_ns = min(idle_ns, float(gpu.busy_ns.sum()) * run.typical_idle_share / (1 - run.typical_idle_share))
+    worst = waits.call.at(calls.first[np.argmax(calls.sum(waits.ahead_ns))])
     yield Finding(
         "host_wait",
         f"{worst} makes the GPU wait",
         f"The host waited for the GPU {run.count(len(waits), 'time')}{run.each_step}, for "
-        f"{run.time(waits.duration_ns.sum())}, and so had no work queued afterwards.",
-        "Copy with pin_memory=True and non_blocking=True, or keep the values on the GPU."
-        if "copy" in worst
-        else "Remove it from the loop, or call it only every so many steps."
-        if "ynchronize" in worst
-        else "Keep the value on the GPU, as with a running sum or torch.where, and read it only every so many steps.",
-        min(idle_ns - _BETWEEN_KERNELS_NS * int(gpu.launches.sum()), run.stretch * float(waits.duration_ns.sum())),
+        f"{run.time(waits.ahead_ns.sum())}, and so had no work queued afterwards.",
+        next(change for sign, change in _FOR_A_WAIT.items() if sign in worst),
+        min(idle_ns - _BETWEEN_KERNELS_NS * int(gpu.launches.sum()), run.stretch * float(waits.ahead_ns.sum())),
         waits,
+        waits.ahead_ns,
     )
 
 
 def _idle(gpu: Ledger, run: Circumstances, idle_ns: float) -> Iterator[Finding]:
     busy_ns, launches = float(gpu.busy_ns.sum()), int(gpu.launches.sum())
-    share = idle_ns / (busy_ns + idle_ns)
-    if min(share, typical := share if run.typical_idle_share is None else run.typical_idle_share) < _WORTH_TELLING:
+    if (share := idle_ns / (busy_ns + idle_ns)) < _WORTH_TELLING:
         return
-    title, fused_ns = f"The GPU is idle {typical if run.steps else share:.0%} of the time", 0.0
-    waiting_ns = float(gpu.launch_wait_ns.sum()) if run.profiled else idle_ns
-    if waiting_ns >= gpu.stall_ns.sum() if run.stalled_share is None else not run.is_stalled:
+    title, fused_ns = f"The GPU is idle {share:.0%} of the time", 0.0
+    waiting_ns = min(float(gpu.launch_wait_ns.sum()), idle_ns)
+    if 2 * waiting_ns >= idle_ns if run.stalled_share is None else not run.is_stalled:
         title, blame = f"{title}: it is launch-bound", gpu.launch_wait_ns
         evidence = (
             f"{run.count(launches, 'launch', 'launches')}{run.each_step} averaged {time(busy_ns / launches / 1000)}, "
@@ -99,14 +99,11 @@ def _idle(gpu: Ledger, run: Circumstances, idle_ns: float) -> Iterator[Finding]:
             evidence += f" The saving includes {run.time(fused_ns)} from fusing."
     else:
         blame = gpu.stall_ns
-        evidence = (
-            f"The host stalled it {run.count(gpu.stalls.sum(), 'time')}{run.each_step}, for {run.time(blame.sum())}."
-        )
-        evidence = evidence if run.profiled else f"The host kept it waiting for {run.time(idle_ns)}{run.each_step}."
-        change = "See what the host does before these places: start-up, waiting for requests, or its own arithmetic."
+        evidence = f"The host kept it waiting for {run.time(idle_ns)}{run.each_step}, mostly in long stretches."
+        change = "See what the host does meanwhile: start-up, waiting for requests, or its own arithmetic."
         if run.reads_a_dataset:
-            change = "See what the host does before these places. If it loads data, give the DataLoader more workers."
-            change += " Leave start-up out with --skip." * run.profiled
+            change = "See what the host does meanwhile. If it loads data, give the DataLoader more workers."
+            change += " Leave start-up out with --skip." * (not run.steps)
     overhead = " The profiler adds to that; `record` also times the steps around its window." * run.profiled
     yield Finding("idle", title, evidence + overhead, change, idle_ns + fused_ns, gpu, blame)
 
@@ -122,5 +119,7 @@ def _for_fewer_launches(gpu: Ledger, run: Circumstances) -> tuple[str, bool]:
             else "Use a larger batch.",
             False,
         )
+    if 2 * gpu.launch_wait_ns[gpu.phase.isin("optimizer")].sum() > gpu.launch_wait_ns.sum():
+        return "Most of it is in the optimizer: give it fused=True or foreach=True, or compile its step.", False
     mode = ', mode="reduce-overhead"' * run.uses_cuda
     return f"model = torch.compile(model{mode}), {'a CUDA graph, ' * run.uses_cuda}or a larger batch.", True

@@ -49,6 +49,8 @@ COLLECTIVE_VIEW = View(
     "Collectives",
     split=Split(
         [f.COLLECTIVE],
-        lambda ledger, _: ledger.assign(collective=ledger.collective.map(lambda each: each and each.name)),
+        lambda ledger, _: ledger.assign(
+            collective=ledger.collective.map(lambda each: each.name if each else "(no collective)")
+        ),
     ),
 )

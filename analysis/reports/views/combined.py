@@ -7,7 +7,9 @@ from torchflops.analysis.metrics.ledger import summed
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.subject import Subject
 from torchflops.analysis.reports.views.grouping import column_of, grouped
+from torchflops.analysis.reports.views.places import near_time
 from torchflops.analysis.reports.views.sheet import Sheet, Split, Tree, View
+from torchflops.columns import Groups
 
 _MEASURES = [f.LAUNCHES, f.FLOPS, f.DURATION, f.TIME_PCT, f.TFLOPS, f.PEAK_PCT, f.BANDWIDTH_PCT]
 
@@ -27,6 +29,9 @@ def combined(views: Sequence[View], tree: Tree) -> View:
     shown = dict.fromkeys(each for view in views for each in view.shown if view.split and each in view.split.keys)
 
     def build(subject: Subject) -> Sheet:
-        return grouped(split_ledger(subject, splits, tree), *keys, extra=lambda table: {f.CALLS: table.calls})
+        ledger = split_ledger(subject, splits, tree)
+        groups = Groups.of(*(ledger.columns[column_of(key)].distinct() for key in keys))
+        near = near_time(ledger, groups) if f.LINE in keys else {}
+        return grouped(ledger, *keys, extra=lambda table: {f.CALLS: table.calls} | near)
 
-    return View(",".join(view.name for view in views), "", build, [*shown, *_MEASURES], None)
+    return View(",".join(view.name for view in views), "", build, [*shown, *_MEASURES, f.NEAR], None)

@@ -46,6 +46,6 @@ COUNTERS_VIEW = View(
     "counters",
     "Kernel whose hardware counters were read",
     _build,
-    [f.KERNEL, f.UNIT, f.PRECISION, f.LAUNCHES, _COUNTED, _MODELLED, f.FLOPS_BASIS, _RATIO, f.DURATION, f.BYTES],
+    [f.KERNEL, f.OP, f.UNIT, f.PRECISION, f.LAUNCHES, _COUNTED, _MODELLED, f.FLOPS_BASIS, _RATIO, f.DURATION, f.BYTES],
     "Hardware counters",
 )

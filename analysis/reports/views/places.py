@@ -8,7 +8,7 @@ import numpy as np
 from torchflops.analysis.join.tables import PHASES, Ledger, Phase
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
-from torchflops.analysis.reports.places import enclosing, is_a_module, module_names, or_else_its_kind, with_lines
+from torchflops.analysis.reports.places import enclosing, module_names, or_else_its_kind, with_lines
 from torchflops.analysis.reports.subject import Subject
 from torchflops.analysis.reports.views.grouping import column_of, grouped, innermost
 from torchflops.analysis.reports.views.sheet import Columns, Sheet, Split, Tree, View
@@ -20,7 +20,6 @@ _RATES = [f.TFLOPS, f.PEAK_PCT, f.BANDWIDTH_PCT]
 _SHOWN = [f.FLOPS, f.DURATION, f.TIME_PCT, f.FORWARD_TIME, f.BACKWARD_TIME, *_RATES]
 _TOTAL_FLOPS = Field("total_flops", f.WORK, "FLOP with children", "Its own FLOPs and those of all modules inside it")
 _TOTAL_TIME = Field("total_us", f.TIME, "time with children", "Its own time and that of all modules inside it")
-_NEAR = Field("near_us", f.TIME, "only near", "The time for which this line is only the nearest that is known")
 
 _Extra = Callable[[Ledger, Groups], Columns]
 
@@ -39,28 +38,23 @@ def _by_place(subject: Subject, split: Split, tree: Tree, extra: _Extra = lambda
 
 
 def _with_children(ledger: Ledger, groups: Groups) -> Columns:
-    paths = [path or "" for path in ledger.module[groups.first].tolist()]
-    classes = ledger.module_class[groups.first].tolist()
-    # A model is named by its class, and the first one's paths do not begin with that name.
-    roots = [path for path, kind in zip(paths, classes, strict=True) if path.partition("#")[0] == kind]
-    parents = {path.partition(".")[0] for path in paths if "." in path}
-    unprefixed = [root for root in roots if root not in parents]
-
-    def holders(path: str) -> list[str]:
-        in_first_model = len(unprefixed) == 1 and is_a_module(path) and path.partition(".")[0] not in roots
-        return [*enclosing(path), *unprefixed * in_first_model]
+    paths, places = ledger.module[groups.first].tolist(), Groups.of(groups.ids, ledger.model.distinct())
+    holders = [
+        {*enclosing(path or ""), model}
+        for path, model in zip(ledger.module[places.first].tolist(), ledger.model[places.first].tolist(), strict=True)
+    ]
 
     def totals(own: Array) -> Array:
-        sums = Counter[str]()
-        for path, amount in zip(paths, groups.sum(own).tolist(), strict=True):
-            sums.update(dict.fromkeys(holders(path), amount))
+        sums = Counter[str | None]()
+        for names, amount in zip(holders, places.sum(own).tolist(), strict=True):
+            sums.update(dict.fromkeys(names, amount))
         return np.array([sums[path] for path in paths], own.dtype)
 
     return {_TOTAL_FLOPS: totals(ledger.flops), _TOTAL_TIME: totals(ledger.duration_ns) / 1000}
 
 
-def _near(ledger: Ledger, groups: Groups) -> Columns:
-    return {_NEAR: groups.sum(ledger.duration_ns * ledger.source.test(lambda source: source and source.near)) / 1000}
+def near_time(ledger: Ledger, groups: Groups) -> Columns:
+    return {f.NEAR: groups.sum(ledger.duration_ns * ledger.source.test(lambda source: source and source.near)) / 1000}
 
 
 _MODULES = Split([f.MODULE], lambda ledger, tree: ledger.assign(module=module_names(ledger, tree.depth, tree.fold)))
@@ -89,13 +83,13 @@ def _view(name: str, meaning: str, split: Split, shown: list[Field], title: str,
 
 
 CLASS_VIEW = _view("class", "Class of the innermost module", _CLASSES, _SHOWN, "Classes")
-LINE_VIEW = _view("line", "Line of your code or the model's", _LINES, [*_SHOWN, _NEAR], "Lines", _near)
+LINE_VIEW = _view("line", "Line of your code or the model's", _LINES, [*_SHOWN, f.NEAR], "Lines", near_time)
 LABEL_VIEW = _view("label", "Innermost label or region", _LABELS, [*_SHOWN[:5], f.OPTIMIZER_TIME, *_RATES], "Labels")
 PHASE_VIEW = View(
     "phase",
     "Forward, backward and optimizer",
     lambda subject: grouped(subject.ledger, f.PHASE),
     [f.PHASE, f.FLOPS, f.DURATION, f.TIME_PCT, *_RATES],
-    None,
+    "Phases",
     split=Split([f.PHASE]),
 )

@@ -59,6 +59,6 @@ PRECISION_VIEW = View(
     "Unit, precision and device",
     _build,
     [f.UNIT, f.PRECISION, f.TFLOPS, f.PEAK_TFLOPS, f.PEAK_PCT, SPEEDUP, f.FLOPS, f.DURATION, f.TIME_PCT],
-    None,
+    "Precisions",
     split=Split([f.UNIT, f.PRECISION]),
 )

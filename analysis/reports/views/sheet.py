@@ -68,7 +68,5 @@ class View:
     shown: Sequence[Field]
     """The columns of a table for reading. CSV, JSON and DataFrames have all."""
     title: str | None
-    """Its heading on the page. None keeps it off the page."""
-    key: Field | None = None
-    """The column without which that table says nothing; by default the first."""
+    """Its heading, if it is on the page."""
     split: Split | None = None

@@ -63,7 +63,6 @@ SHAPE_VIEW = View(
         f.BANDWIDTH_PCT,
     ],
     "Shapes",
-    key=f.SHAPE,
     split=Split([f.SHAPE, f.OP, f.DTYPE, f.UNIT, f.PRECISION], lambda ledger, _: by_call(ledger)),
 )
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchflops.capture.observers.observer import Observer
+from torchflops.capture.observers.observer import Observer, never_compiled
 
 Kernel = Callable[..., Any]
 """Takes the dispatch keys, and then the operator's arguments."""
@@ -18,6 +18,7 @@ Wrapper = Callable[[Kernel], Kernel]
 """Makes a kernel from the next one, which takes only the `later_keys`."""
 
 _KEY = "BackendSelect"
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _wrappers: dict[str, list[Wrapper]] = {}
 _libraries: dict[str, Any] = {}
 # Another thread may be inside one of our kernels when they are removed.
@@ -73,8 +74,30 @@ def _register(name: str, wrappers: list[Wrapper]) -> None:
     _libraries[name].reset()
     _wrappers[name] = wrappers
     if wrappers:
-        kernel = handle_of(name).redispatch_boxed
+        kernel = _redispatch(handle_of(name))
         for wrap in wrappers:
             kernel = wrap(kernel)
         _libraries[name].impl(name, _KEY, kernel, True)
         _kept_alive.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY))
+
+
+def _redispatch(handle: Any) -> Kernel:
+    """A tensor that stands for a number, as a size does in traced code, reaches Python as that number."""
+    proceed = handle.redispatch_boxed
+
+    @never_compiled
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return proceed(keys, *args, **kwargs)
+        except RuntimeError as error:
+            if "Expected a value of type" not in str(error):
+                raise
+        return proceed(keys, *map(_as_declared, args, handle.schema().arguments), **kwargs)
+
+    return kernel
+
+
+def _as_declared(value: Any, declared: Any) -> Any:
+    if (dtype := _NUMBERS.get(type(value))) and "Tensor" in str(declared.type):
+        return torch.scalar_tensor(value, dtype=dtype, device="cpu")
+    return value

@@ -55,7 +55,7 @@ class ModuleNames:
 
 
 def _known(module: nn.Module, name: str, has_weights: bool) -> Known:
-    kind = type(vars(module).get("_modules", {}).get("_orig_mod", module))
+    kind = type(dict(vars(module).get("_modules", {}).items()).get("_orig_mod", module))
     line = definition_of(type(module))
     marker = markers.encode("module", name, **{"class": kind.__name__}, **line)
     return Known(ref(module), marker, has_weights, bool(line))
