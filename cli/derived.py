@@ -46,7 +46,7 @@ def compare(
 ) -> None:
     """Show what changed between two runs, and fail on a slowdown."""
     without_blas_threads()
-    from torchflops.analysis.render.compare_layout import change_blocks, comparison_blocks
+    from torchflops.analysis.render.compare_layout import caveats, change_blocks, comparison_blocks
     from torchflops.analysis.reports.compare.gate import check_comparable
     from torchflops.analysis.reports.compare.runs import TwoRuns
     from torchflops.analysis.reports.views.catalogue import views_named
@@ -57,7 +57,8 @@ def compare(
     chosen = _format(form, output, by)
     if max_slowdown != max_slowdown:
         raise TorchflopsError("--max-slowdown must be a number")
-    views_named(by or "shape", tree := Tree(depth, folds(fold, chosen)))
+    tree = Tree(depth, folds(fold, chosen))
+    views = [each.name for each in views_named(by or "shape", tree)]
     load_formulas(formulas)
     old, new = (of_a_trace(read_report([trace], step, label), "compare") for trace in (before, after))
     output = output and checked_output(output, overwrite=True, inputs=[*old.inputs, *new.inputs, *(formulas or ())])
@@ -67,7 +68,7 @@ def compare(
     sheet = runs.by(by or "shape", tree)
     terminal.show(
         chosen,
-        lambda: change_blocks(sheet, top) if by else comparison_blocks(runs, top),
+        lambda: change_blocks(sheet, top) + caveats(runs, views) if by else comparison_blocks(runs, top),
         lambda: sheet.table,
         None if by else lambda: runs.summary,
         output,

@@ -1,6 +1,6 @@
 """What `torchflops compare` prints."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchflops.analysis.render.blocks import Block, Line, first_rows, grid
 from torchflops.analysis.reports import fields as f
@@ -33,6 +33,13 @@ def comparison_blocks(runs: TwoRuns, most: int = TOP_CHANGES) -> list[Block]:
 def opening(summary: ComparisonSummary) -> list[Block]:
     devices = [", ".join(each) for each in (summary["before_devices"], summary["after_devices"])]
     return [Line(" -> ".join(dict.fromkeys(devices)), style="heading"), *_leads(summary)]
+
+
+def caveats(runs: TwoRuns, views: Sequence[str]) -> list[Line]:
+    compiled = {bool(run.ledger.construct.isin("compiled code").any()) for run in (runs.before, runs.after)}
+    if len(compiled) == 1 or {"module", "class", "line"}.isdisjoint(views):
+        return []
+    return [Line("Compiled code has only its outermost module and line, so work has moved there from the other rows.")]
 
 
 def change_blocks(sheet: Sheet, most: int) -> list[Block]:

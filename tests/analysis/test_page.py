@@ -170,6 +170,24 @@ def test_a_module_a_bar_and_a_point_narrow_the_rest(opened):
     assert [row["op"] for row in rows(page, "op")] == named[:1]
 
 
+def test_a_chosen_row_stays_under_the_pointer_and_a_findings_module_is_its_share(opened):
+    page = opened("analyze", TRAIN, "--step", 21)
+    assert page.inner_text("h1") == "train_bf16.parquet, step 21"
+    row = page.locator("#kernel tbody tr").first
+    row.evaluate("row => row.scrollIntoView({ block: 'center' })")
+    top = row.bounding_box()["y"]
+    row.click()
+    assert settled(page) and row.bounding_box()["y"] == pytest.approx(top, abs=8)
+    page.click(".finding:has-text('Chains') button:text-is('blocks.*')")
+    assert {row["category"] for row in rows(page, "category")} == {"elementwise", "reduction and norm"}
+
+
+def test_a_categorys_share_is_that_of_the_view(opened):
+    shares = torchflops.analyze(h200("resnet_train")).by("category").set_index("category").time_pct
+    first = rows(opened("analyze", h200("resnet_train")), "category")[0]
+    assert first["busy_pct"] == f"{shares[first['category']]:.1f}%"
+
+
 def test_it_works_by_keyboard_in_the_dark_and_on_paper(opened):
     page = opened("analyze", TRAIN)
     page.focus("nav a:has-text('Classes')")

@@ -130,7 +130,7 @@ class Scatter extends Picture {
       ];
     });
     const merged = points.length < all.length ? `, drawn as ${counted(points.length, "point")} where they overlap` : "";
-    this.note.textContent = all.length ? `${counted(all.length, "shape")}${merged}.` : "Nothing here belongs to what you chose.";
+    this.note.textContent = all.length ? `${counted(all.length, "shape")}${merged}.` : "No shape has a place in it.";
     this.frame.style.visibility = all.length ? "" : "hidden";
     this.show("scatter", { datasets }, {
       parsing: false,

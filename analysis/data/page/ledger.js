@@ -8,6 +8,7 @@ const speaksFor = (sum, name) => (2 * sum(name) >= sum("duration_ns") ? sum(name
 const MEASURES = {
   flops: sum => (sum("unknown_ns") && !sum("flops") ? null : sum("flops")),
   time_pct: (sum, ledger) => ratio(sum("duration_ns"), ledger.whole, 100),
+  busy_pct: (sum, ledger) => ratio(sum("busy_ns"), ledger.wall, 100),
   tflops: sum => (isLooseBound(sum) ? null : ratio(sum("flops"), sum("math_ns"), 1e-3)),
   tflops_with_helpers: sum => (isLooseBound(sum) ? null : ratio(sum("flops"), sum("call_ns"), 1e-3)),
   peak_pct: sum =>
@@ -86,7 +87,7 @@ class Ledger {
       const key = JSON.stringify(Object.keys(this.choices).map(by => by !== view.choice && state.get(by)));
       if (key !== last.key) last = { key, sums: this.summed(grouping.of, grouping.size, this.rows(view.choice)) };
       const { sums } = last;
-      const value = (column, group) => (column.texts ? null : this.measure(column.amount ?? column.name, sums.of(group)));
+      const value = (column, group) => (column.texts ? null : this.measure(column.name, sums.of(group)));
       const sign = sum => (sum("unknown_ns") ? ">= " : sum("bounded_ns") ? "<= " : "");
       const text = (column, group) => {
         if (column.texts) return column.texts[column.codes[group]];

@@ -12,13 +12,27 @@ const PANELS = {
   scatter: view => new Scatter(view, ledger, sources),
 };
 
+function goTo(id) {
+  const section = document.getElementById(id);
+  section.scrollIntoView();
+  section.focus({ preventScroll: true });
+}
+
 function addChoices() {
   ledger.addChoice("finding", index => {
     const finding = ledger.findings[index];
     return finding?.rows && { name: finding.title, holds: row => finding.rows[row] === "1" };
   });
   const node = document.getElementById("chosen"), buttons = [...document.querySelectorAll("[data-by]")];
-  for (const button of buttons) button.onclick = () => state.choose(button.dataset.by, button.dataset.value);
+  const choicesOf = ({ dataset }) => ({ finding: ledger.findings[dataset.finding].rows ? dataset.finding : null, [dataset.by]: dataset.value });
+  const isPressed = button => Object.entries(choicesOf(button)).every(([by, value]) => state.get(by) === value);
+  for (const button of buttons) {
+    button.onclick = () => {
+      const none = Object.fromEntries(Object.keys(ledger.choices).map(by => [by, null]));
+      state.set({ ...none, ...choicesOf(button) }, { isChoice: true });
+      goTo(button.dataset.by === "finding" ? "category" : button.dataset.by);
+    };
+  }
   const clear = names => () => {
     state.set(Object.fromEntries(names.map(by => [by, null])), { isChoice: true });
     (node.querySelector("button") ?? document.querySelector("nav a")).focus({ preventScroll: true });
@@ -33,7 +47,7 @@ function addChoices() {
       ...chosen.map(({ by, name }) => element("button", { class: "chip", title: `Remove ${by} ${name}`, onclick: clear([by]) }, `${by}: ${shortened(name, 40)} ✕`)),
       element("button", { class: "chip", onclick: clear(chosen.map(choice => choice.by)) }, "Show all"),
     );
-    for (const button of buttons) button.setAttribute("aria-pressed", state.get(button.dataset.by) === button.dataset.value);
+    for (const button of buttons) button.setAttribute("aria-pressed", isPressed(button));
   };
   state.panels.push({ node: document.querySelector("header"), draw });
 }
@@ -48,10 +62,7 @@ if (ledger) addChoices();
 for (const link of document.querySelectorAll("nav a")) {
   link.onclick = event => {
     event.preventDefault();
-    const section = document.getElementById(link.hash.slice(1));
-    section.style.scrollMarginTop = `${document.querySelector("header").offsetHeight}px`;
-    section.scrollIntoView();
-    section.focus({ preventScroll: true });
+    goTo(link.hash.slice(1));
   };
 }
 const drawAll = () => state.panels.forEach(panel => panel.draw());

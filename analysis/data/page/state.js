@@ -35,10 +35,18 @@ const state = {
       return box.bottom > 0 && box.top < innerHeight;
     };
     const later = this.panels.filter(panel => !isInView(panel));
-    this.panels.filter(panel => !later.includes(panel)).forEach(panel => panel.draw());
+    const used = this.panels.findLast(panel => isInView(panel) && panel.node.matches(":hover, :focus-within"));
+    // Panels change their height, and the one in use must stay under the pointer.
+    const draw = panel => {
+      const anchor = (used ?? this.panels.find(isInView))?.node, top = anchor?.getBoundingClientRect().top;
+      panel.draw();
+      const moved = anchor && anchor.getBoundingClientRect().top - top;
+      if (moved) scrollBy(0, moved);
+    };
+    this.panels.filter(panel => !later.includes(panel)).forEach(draw);
     const next = () => {
       document.body.setAttribute("aria-busy", later.length > 0);
-      if (later.length) this.waiting = setTimeout(() => (later.shift().draw(), next()));
+      if (later.length) this.waiting = setTimeout(() => (draw(later.shift()), next()));
     };
     next();
   },

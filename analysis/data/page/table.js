@@ -113,9 +113,10 @@ class Table {
     const { choice, columns } = this.view, isChosen = choice && state.get(choice) === String(row);
     const cells = columns.map((column, index) => {
       const text = this.data.text(column, row), whole = column.whole?.[column.codes[row]];
-      const share = column.name === "time_pct" && `--share: ${this.data.value(column, row)}%`;
-      const classes = { share, text: column.isText, wraps: text.length > 12, long: text.length > 24, absent: text === "-" };
-      const name = choice && !index ? element("button", { "aria-pressed": String(isChosen) }, text) : text;
+      const share = ["time_pct", "busy_pct"].includes(column.name) && `--share: ${this.data.value(column, row)}%`;
+      const classes = { share, text: column.isText, wraps: text.length > 12, long: text.length > 18, absent: text === "-" };
+      const parts = text.split(/(.{1,6}:\d+)$/).map((part, at) => (at % 2 ? element("span", { class: "whole" }, part) : part));
+      const name = choice && !index ? element("button", { "aria-pressed": String(isChosen) }, ...parts) : element("span", {}, ...parts);
       const more = whole && element("details", {}, element("summary", {}, "whole name"), whole);
       const kinds = Object.keys(classes).filter(each => classes[each]).join(" ");
       return element("td", { class: kinds, style: share, "data-heading": column.heading }, name, more);

@@ -11,7 +11,7 @@ class Tree {
       const inside = view.paths.map((each, module) => holds(path, each) || holds(path, view.folded[module]));
       return inside.includes(true) && { name: path, holds: row => inside[of[row]] };
     });
-    this.fold = element("input", { type: "checkbox", onchange: () => (state.set({ unfold: this.fold.checked ? null : 1 }), this.draw()) });
+    this.fold = element("input", { type: "checkbox", onchange: () => (state.set({ unfold: this.fold.checked ? null : 1, module: null }, { isChoice: true })) });
     const folds = view.paths.some((path, module) => path !== view.folded[module]);
     const steps = BOUND_COLOURS.map((colour, index) => element("span", { class: "swatch", style: `--colour: ${colour}` }, `${20 * index}–${20 * index + 20}%`));
     this.rows = element("div", { class: "tree" });
@@ -58,7 +58,7 @@ class Tree {
       return [this.row(node, name, depth, whole, isOpen), ...(isOpen ? this.children(node, depth + 1, whole) : [])];
     });
     const rest = () => (this.inFull.add(parent.path), this.draw());
-    return shown === all || shown.length === all.length ? rows : [...rows, element("button", { onclick: rest }, `Show ${all.length - shown.length} more`)];
+    return shown.length === all.length ? rows : [...rows, element("button", { onclick: rest }, `Show ${all.length - shown.length} more`)];
   }
 
   row(node, name, depth, whole, isOpen) {

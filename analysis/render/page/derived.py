@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torchflops.analysis.render import compare_layout, project_layout
 from torchflops.analysis.render.blocks import Grid, grid
 from torchflops.analysis.render.layout import unrecorded_places
-from torchflops.analysis.render.page.document import Section, document, name_of
-from torchflops.analysis.render.page.panels import series, table_section
+from torchflops.analysis.render.page.document import Section, document
+from torchflops.analysis.render.page.panels import series, table_section, title_of
 from torchflops.analysis.render.palette import BLUE, GREY
 from torchflops.analysis.reports.compare.runs import TwoRuns
 from torchflops.analysis.reports.projection import Elsewhere
@@ -16,10 +16,6 @@ from torchflops.analysis.reports.views.sheet import Tree, View
 
 _VIEWS = ("category", "shape", "module", "line", "class", "op", "kernel")
 _PER = {"step": "one step on one device", "call": "one call", "run": "the whole run"}
-
-
-def _name(run: Results) -> str:
-    return name_of([process.name for process in run.job.digest.processes])
 
 
 def _views(*runs: Results) -> Iterator[View]:
@@ -35,9 +31,12 @@ def comparison_page(runs: TwoRuns) -> str:
     ]
     for view in [VIEWS["shape"]] if runs.per == "call" else _views(runs.before, runs.after):
         for block in compare_layout.change_blocks(runs.by(view.name, Tree(fold=True)), 0):
-            sections += [table_section(view.name, view.title or "", about, block)] if isinstance(block, Grid) else []
+            if isinstance(block, Grid):
+                caveats = [each.text for each in compare_layout.caveats(runs, [view.name])]
+                sections.append(table_section(view.name, view.title or "", " ".join([about, *caveats]), block))
     notes = [f"{side}: {note}" for side, run in (("Before", runs.before), ("After", runs.after)) for note in run.notes]
-    return document(f"{_name(runs.before)} → {_name(runs.after)}", notes, sections)
+    folders = int(title_of(runs.before) == title_of(runs.after))
+    return document(f"{title_of(runs.before, folders)} → {title_of(runs.after, folders)}", notes, sections)
 
 
 def projection_page(elsewhere: Elsewhere) -> str:
@@ -53,4 +52,4 @@ def projection_page(elsewhere: Elsewhere) -> str:
         sheet = elsewhere.by(view.name, Tree(fold=True))
         known = [{name: value for name, value in row.items() if value != "unknown"} for row in sheet.rows()]
         sections.append(table_section(view.name, view.title or "", about, grid(known, list(sheet.columns))))
-    return document(f"{_name(elsewhere.run)} on {summary['target']}", elsewhere.run.notes, sections)
+    return document(f"{title_of(elsewhere.run)} on {summary['target']}", elsewhere.run.notes, sections)

@@ -67,10 +67,10 @@ def document(title: str, notes: Sequence[str], sections: Sequence[Section], ledg
     return _template("page.html").render(title=title, notes=notes, sections=sections, slot=slot, data=data)
 
 
-def name_of(files: Sequence[str]) -> str:
-    """Without folders, which a page that is passed on should not show."""
+def name_of(files: Sequence[str], folders: int = 0) -> str:
+    """Without the other folders, which a page that is passed on should not show."""
     parts = [re.split(r"[/\\]", name.partition("?")[0] if "://" in name else name) for name in files]
-    names = [each[-1] for each in parts]
+    names = list(dict.fromkeys("/".join(each[-1 - folders :]) for each in parts))
     if len(names) <= _NAMED_FILES:
         return ", ".join(names)
     return f"{names[0]} and {len(names) - 1:,} more files"

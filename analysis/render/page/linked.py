@@ -7,7 +7,7 @@ import numpy as np
 
 from torchflops.analysis.join.tables import PHASES, Ledger
 from torchflops.analysis.metrics.digest import idle_time_ns
-from torchflops.analysis.metrics.ledger import above_peak_by_a_bound, summed, tflops
+from torchflops.analysis.metrics.ledger import above_peak_by_a_bound, judged_rows, summed, tflops
 from torchflops.analysis.render import palette
 from torchflops.analysis.render.page.document import Panel
 from torchflops.analysis.render.page.panels import absent, heading_of, names_column
@@ -31,7 +31,8 @@ _FORMATS = {f.TIME: "time", f.WORK: "work", f.SIZE: "size", f.PERCENT: "percent"
 _MARKERS = dict(
     zip(PRECISIONS, ("rectRot", "rect", "triangle", "rectRounded", "circle", "star", "cross", "crossRot"), strict=True)
 )
-_ONLY_IN_FULL = (f.PEAK_TFLOPS.name, "speedup", f.BUSY.name)
+_ONLY_IN_FULL = (f.PEAK_TFLOPS.name, "speedup")
+_OF_WALL = Field("busy_pct", f.PERCENT, "of time", "Busy time over all time, idle time included")
 _NO_ARITHMETIC, _NOT_KNOWN = "no dense arithmetic", "not known"
 
 
@@ -49,6 +50,7 @@ class Linked:
         return {
             "amounts": {name: _compact(values, ledger.duration_ns, name) for name, values in self._amounts.items()},
             "groupings": self._groupings,
+            "wall": float(judged_rows(ledger).busy_ns.sum()) + (idle_time_ns(self._results.job.digest.processes) or 0),
             "findings": [
                 {"title": printable(each["title"]), "rows": rows.any() and _digits(rows)} for each, rows in located
             ],
@@ -62,8 +64,10 @@ class Linked:
             keys[f.DEVICE] = self._ledger.device.map(lambda device: device.name)
         rows = self._ledger.on_gpu | ~self._ledger.on_gpu.any() if view.name == "category" else None
         measures = [each for each in view.shown if each not in keys and each.name not in _ONLY_IN_FULL]
-        if f.DURATION not in measures:
-            measures.insert(measures.index(f.TIME_PCT), f.DURATION)
+        if view.name == "category":
+            measures[measures.index(f.TIME_PCT)] = _OF_WALL
+        if view.name == "shape" and self._is_filled(f.BANDWIDTH_PCT):  # there is no room for both
+            measures.remove(f.GBS)
         first = sorted(keys, key=lambda key: view.shown.index(key) if key in view.shown else len(view.shown))
         return self._table(view.name, view.title, {key: keys[key] for key in first}, measures, rows) | {
             "choice": view.name
@@ -97,7 +101,10 @@ class Linked:
     def categories(self) -> Panel:
         idle_ns = idle_time_ns(self._results.job.digest.processes)
         idle = {"name": "idle" if self._ledger.on_gpu.any() else "outside operators", "us": (idle_ns or 0) / 1000}
-        about = "Busy time, with overlap taken out."
+        about = (
+            "Busy time, with overlap taken out."
+            + " Idle time lies between each device's first and last work." * bool(idle_ns)
+        )
         return {
             "kind": "categories",
             "title": "Where the time goes.",
@@ -185,7 +192,7 @@ class Linked:
             "title": title,
             "grouping": name,
             "size": len(groups),
-            "order": "-duration_us",
+            "order": "-busy_us" if f.BUSY in measures else "-duration_us",
             "columns": columns,
         }
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
 from typing import Any
 
+from torchflops.analysis.metrics.job import number_ranges
 from torchflops.analysis.render.blocks import Block, Grid, Line
-from torchflops.analysis.render.page.document import Panel, Section
+from torchflops.analysis.render.page.document import Panel, Section, name_of
 from torchflops.analysis.reports import fields as f
 from torchflops.analysis.reports.fields import Field
+from torchflops.analysis.reports.results import Results
 from torchflops.columns import Coded
 from torchflops.errors import printable
 
@@ -83,3 +85,10 @@ def series(
         "labels": [printable(str(label)) for label in labels],
         "series": [{"name": printable(name), "colour": colour, "values": values} for name, colour, values in named],
     }
+
+
+def title_of(run: Results, folders: int = 0) -> str:
+    """Its files, and the steps and labels that it is narrowed to."""
+    steps, labels = run.selection.steps, run.selection.labels
+    chosen = [f"step {number_ranges(sorted(steps))}"] * bool(steps) + [f"label {each}" for each in sorted(labels)]
+    return ", ".join([name_of([process.name for process in run.job.digest.processes], folders), *chosen])

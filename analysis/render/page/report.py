@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from torchflops.analysis.metrics.gap import AT_PEAK
 from torchflops.analysis.render import layout
 from torchflops.analysis.render.blocks import Block, Grid, Line, grid
-from torchflops.analysis.render.page.document import Card, Panel, Section, document, name_of
+from torchflops.analysis.render.page.document import Card, Panel, Section, document
 from torchflops.analysis.render.page.linked import Linked
-from torchflops.analysis.render.page.panels import series, table_section, tables_of
+from torchflops.analysis.render.page.panels import series, table_section, tables_of, title_of
 from torchflops.analysis.render.palette import BLUE, GREEN, GREY, OF_PRECISION, ORANGE, VERMILION
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.catalogue import VIEWS
@@ -19,7 +19,7 @@ _CHOOSING = "Choose a finding, a bar, a point or a row, and the other panels nar
 
 
 def report_page(results: Results) -> str:
-    title = name_of([process.name for process in results.job.digest.processes])
+    title = title_of(results)
     blocks, is_bench = layout.report_blocks(results, with_findings=False), results.summary["bench"]
     opening = Section("answer", "Summary", blocks=_without_tables(blocks) if is_bench else blocks)
     if not len(results.ledger):
@@ -133,15 +133,17 @@ def _steps(rows: list[Row]) -> Iterator[Panel]:
     parts = ("busy", BLUE, _column(rows, "busy_us")), ("idle", GREY, _column(rows, "idle_us"))
     about = "For the mean device, and without the profiler where that time is known."
     yield series("Time by step.", about, labels, "time", *parts, stacked=True, axis="step")
-    if any(_column(rows, "mfu_pct")):
-        about, mfu = (
-            "The model's FLOPs over the step's time, against the reference peak.",
-            ("MFU", GREEN, _column(rows, "mfu_pct")),
-        )
-        yield series("MFU by step.", about, labels, "percent", mfu, lines=True, axis="step")
-    elif any(rates := _column(rows, "model_tflops")):
-        about = "The model's FLOPs over the step's time."
-        yield series("Rate by step.", about, labels, "flopRate", ("rate", GREEN, rates), lines=True, axis="step")
+    has_mfu = any(_column(rows, "mfu_pct"))
+    name, title, form = ("mfu_pct", "MFU", "percent") if has_mfu else ("model_tflops", "Rate", "flopRate")
+    if any(_column(rows, name)):
+        own = [row[name] if row["unprofiled_step_us"] else None for row in rows]
+        profiled = [
+            row[name] and row[name] * (row["unprofiled_step_us"] or row["step_us"]) / row["step_us"] for row in rows
+        ]
+        lines = [("without the profiler", GREEN, own)] * any(own) + [("under the profiler", GREY, profiled)]
+        about = "The model's FLOPs over the step's time" + ", against the reference peak" * has_mfu + "."
+        about += " Without the profiler, steps that do the same work share one time." * any(own)
+        yield series(f"{title} by step.", about, labels, form, *lines, lines=True, axis="step")
 
 
 def _ranks(rows: list[Row]) -> Iterator[Panel]:
