@@ -6,10 +6,12 @@ from pathlib import Path
 
 from timing import TORCHFLOPS, megabytes, seconds
 
-from torchflops.readers.opening import read_trace
+from torchflops.readers.opening import read_traces
 from torchflops.trace.parquet import write_parquet
 
-trace = read_trace(sys.argv[1] if sys.argv[1:] else Path(__file__).resolve().parent.parent / "traces/gpt_train.json.gz")
+(trace,) = read_traces(
+    sys.argv[1] if sys.argv[1:] else Path(__file__).resolve().parent.parent / "traces/gpt_train.json.gz"
+)
 with tempfile.TemporaryDirectory() as folder:
     commands = {}
     for ranks in (256, 512, 1024):

@@ -31,6 +31,7 @@ from torchflops.names import METER_VIEWS, PLOTS
 
 if TYPE_CHECKING:
     from torchflops.api import MeterReport, Report
+    from torchflops.trace import Trace
 
 
 class AnalyzeCommand(TyperCommand):
@@ -155,7 +156,7 @@ def _show_meter_report(report: "MeterReport", form: str, view: str | None, outpu
 
 
 def convert(
-    trace: Annotated[str, typer.Argument(help="Kineto's JSON, ncu's CSV, or Parquet.")],
+    trace: Annotated[str, typer.Argument(help="Kineto's JSON, nsys's file, ncu's CSV, or Parquet.")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Parquet, or .json[.gz] for a Perfetto timeline."),
@@ -167,22 +168,32 @@ def convert(
     """Turn a stock trace into Parquet, or any trace into a timeline with FLOPs on each kernel."""
     from torchflops.readers.captures import read_captures
     from torchflops.readers.listing import trace_files
-    from torchflops.readers.opening import read_trace
+    from torchflops.readers.opening import read_traces
     from torchflops.trace.captures import with_captures
 
     captures = trace_files(capture or [])
     path = checked_output(output or timestamped("torchflops"), overwrite=force, inputs=[trace, *captures])
     load_formulas(formulas)
     with terminal.progress_bar("reading", is_long) as progress:
-        read = with_captures(read_trace(trace, progress=progress), read_captures(captures))
-    terminal.warn(read.metadata.notes)
+        traces, captured = read_traces(trace, progress=progress), read_captures(captures)
+    paths = [path]
+    if traces[1:]:
+        stem, dot, suffix = path.name.partition(".")
+        names = (f"{stem}.process{number}{dot}{suffix}" for number in range(len(traces)))
+        paths = [checked_output(path.with_name(name), overwrite=force, inputs=[trace]) for name in names]
+    for read, own in zip(traces, paths, strict=True):
+        terminal.warn(read.metadata.notes)
+        _write(with_captures(read, captured), own, force)
+        say(f"wrote {own}")
+
+
+def _write(trace: "Trace", path: Path, force: bool) -> None:
     if path.name.lower().endswith((".json", ".json.gz")):
         from torchflops.analysis.formulas.declared import registered_formulas
         from torchflops.analysis.render.timeline import timeline_chunks
 
-        write_text(path, timeline_chunks(read, registered_formulas()), overwrite=force)
+        write_text(path, timeline_chunks(trace, registered_formulas()), overwrite=force)
     else:
         from torchflops.trace.parquet import write_parquet
 
-        write_parquet(read, path, overwrite=force)
-    say(f"wrote {path}")
+        write_parquet(trace, path, overwrite=force)

@@ -40,8 +40,8 @@ def watch(
     from torchflops import nvml
     from torchflops.analysis.devices.choice import choose_hardware
     from torchflops.columns import Table
+    from torchflops.command import exit_as, run_command, wait_for_signal
     from torchflops.watching.choice import choose_devices
-    from torchflops.watching.command import exit_as, run_command, wait_for_signal
     from torchflops.watching.gauge import Gauge
     from torchflops.watching.layout import live_blocks, summary_blocks
     from torchflops.watching.log import Log

@@ -110,3 +110,26 @@ def check_labelled_flops(report, labels):
         else:
             assert rows.flops.sum() == int(label.split()[-1]) and rows.flops.notna().all(), label
             assert set(rows.query("flops > 0").precision) <= {label.split()[0]}, label
+
+
+def check_cublas_calls(report):
+    """Of gpu/cublas_calls.cu."""
+    launches = report.by("launch").query("kind == 'kernel'")
+    rows = launches.query("flops > 0 and label != 'cublasDtrsm_v2'")
+    assert list(zip(rows.precision, rows.flops, strict=True)) == [
+        ("fp64", 2 * 2048 * 1024 * 512),
+        ("fp32", 2 * 640 * 320 * 160),
+        ("fp32", 2 * 32 * 32 * 65536),
+        ("fp32", 2 * 4096 * 1024),
+        ("bf16", 2 * 1024 * 768 * 256),
+        ("fp64", 10 * 2 * 128 * 64 * 32),
+        ("fp64", 5 * 2 * 96 * 48 * 24),
+        ("fp64", 8 * 256 * 192 * 128),
+        ("fp16", 2 * 1536 * 896 * 384),
+        ("fp64", 1000 * 1000 * 500),
+        ("fp64", 2 * 3000 * 900),
+        ("tf32", 2 * 1280 * 512 * 448),
+        *[("fp64", 2 * 704 * 576 * 192)] * 2,
+    ]
+    assert rows["shape"].iloc[0] == "2048x1024x512" and not report.notes
+    assert launches.query("kernel == 'own(float *)'").flops.isna().tolist() == [True]

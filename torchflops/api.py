@@ -12,7 +12,7 @@ from torchflops.analysis.formulas.declared import registered_formulas
 from torchflops.analysis.metrics.analysis import Assumptions
 from torchflops.analysis.metrics.digest import Selection
 from torchflops.analysis.metrics.mfu import ReferencePeak
-from torchflops.analysis.metrics.sources import ManyFiles, OneTrace, Source
+from torchflops.analysis.metrics.sources import ManyFiles, OneTrace, SharedFile, Source
 from torchflops.analysis.render.export import to_frame
 from torchflops.analysis.render.layout import report_blocks
 from torchflops.analysis.render.text import as_text
@@ -26,7 +26,7 @@ from torchflops.readers.captures import read_captures
 from torchflops.readers.listing import named, trace_files
 from torchflops.readers.meter.listing import meter_files
 from torchflops.readers.opened import Progress
-from torchflops.readers.opening import read_trace
+from torchflops.readers.opening import read_traces
 from torchflops.trace import Trace
 
 if TYPE_CHECKING:
@@ -56,8 +56,8 @@ def analyze(
 ) -> Report | MeterReport:
     """Joins FLOP counts with kernel durations.
 
-    `source` is a trace (Parquet, Kineto's JSON or Nsight Compute's CSV), a folder, glob, URL or list of them,
-    a finished recording, or a finished `torch.profiler.profile`.
+    `source` is a trace (Parquet, Kineto's JSON, Nsight Systems' file or Nsight Compute's CSV), a folder, glob, URL or
+    list of them, a finished recording, or a finished `torch.profiler.profile`.
 
     `hardware` names a device or a device file, and `mfu_peak` a precision
     or a number of TFLOP/s. `capture` names traces in which the CUDA graphs that it replays were captured.
@@ -131,7 +131,8 @@ def analyze_traces(
         raise TorchflopsError("no trace was given")
     traces: Source = ManyFiles(files, assumptions, scheduler, progress)
     if files == named(source) and len(files) == 1 and not scheduler:
-        traces = OneTrace(read_trace(files[0], progress=progress), files[0], assumptions)
+        read = read_traces(files[0], progress=progress)
+        traces = SharedFile(read, files[0], assumptions) if read[1:] else OneTrace(read[0], files[0], assumptions)
     return Report(Results.of(traces, selection, reference), files + captures)
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+CALL = re.compile(r"\]\[cublasLt\]\[(\d+)\]\[Trace\]\[(\w+)\]")
+"""With its thread and its function."""
 _OPERAND = r"desc=\[type=(\w+) rows=(\d+) cols=(\d+)([^]]*)\]"
 _PRODUCT = re.compile(f" A{_OPERAND}.* B{_OPERAND}.* D{_OPERAND}")
 _BATCH = re.compile(r"batchCount=(\d+)")

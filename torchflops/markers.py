@@ -6,6 +6,8 @@ from urllib.parse import quote, unquote
 
 PREFIX = "torchflops:"
 CUBLAS_MARK, CUBLAS_PRODUCT = "cudaGetErrorName", "cublas::matmul"
+WHOLE_GRAPH = "CUDA graph"
+BLAS, COUNTED = "blas::", "counted::"
 TRITON = "triton_kernel::"
 INDUCTORS_OWN = tuple(f"triton_{kind}_" for kind in ("poi", "red", "per", "spl", "for", "tem", "mix", "unk"))
 CPP_WRAPPER = "Inductor's C++ wrapper"

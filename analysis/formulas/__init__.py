@@ -2,6 +2,7 @@
 
 from torchflops.analysis.formulas import (
     attention,
+    blas,
     convolutions,
     distances,
     libraries,
@@ -15,6 +16,7 @@ from torchflops.analysis.formulas import (
 
 __all__ = [
     "attention",
+    "blas",
     "convolutions",
     "distances",
     "libraries",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchflops.analysis.formulas.arguments import Tensor
+from torchflops.analysis.formulas.arguments import NOT_RECORDED, Tensor
 from torchflops.analysis.formulas.registry import Call, Formula, add
 from torchflops.analysis.formulas.work import Basis, Work, shape_text
 
@@ -100,7 +100,10 @@ def _count(layout: str, alignment: str, names: str, call: Call) -> Work:
     if call.name == "aten::_flash_attention_forward" and len(arguments) == 18:
         arguments = arguments[:10] + arguments[13:]  # the fp8 overload adds three scales
     backward = names.startswith("_") and "forward" not in call.name
-    return fused_attention(named(names, arguments), layout, alignment, backward=backward)
+    given = named(names, arguments)
+    known = {name: value for name, value in given.items() if value is not NOT_RECORDED or name == "_"}
+    work = fused_attention(known, layout, alignment, backward=backward)
+    return work if len(known) == len(given) else work._replace(basis="upper_bound")  # a flag can only mask pairs
 
 
 def fused_attention(

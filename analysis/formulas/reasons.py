@@ -9,6 +9,10 @@ LAUNCH_UNRECORDED = "launch not recorded"
 NO_OPERATORS = "no operators recorded"
 GRAPH_ELSEWHERE = "graph captured elsewhere"
 GRAPH_UNMATCHED = "graph replay not matched"
+GRAPH_AS_A_WHOLE = "graph timed as a whole"
+NO_FORMULA = "a routine with no standard count"
+UNDECODED = "code that could not be decoded"
+COUNTERS_LACKING = "the counters miss some of its arithmetic"
 UNKNOWN_OPERATOR = "unknown operator"
 NO_MODEL = "no model count"
 UNREADABLE = "shapes do not determine the work"
@@ -24,11 +28,18 @@ SIZES_ELSEWHERE = "sizes are not among the operator's arguments"
 
 _COUNT = "measure it with `torchflops count`"
 REMEDIES = {
-    NO_SHAPES: "profile with record_shapes=True, or use `torchflops record`",
-    NO_ARGUMENTS: "record again with torch 2.1 or newer, which saves strides, padding and flags",
+    NO_SHAPES: "give record_shapes=True to the profiler or to emit_nvtx, or use `torchflops record`",
+    NO_ARGUMENTS: "NVTX ranges and torch before 2.1 lack strides, padding and flags; use `torchflops record`",
     LAUNCHED_EARLIER: "call torch.cuda.synchronize() before the profiler starts, or use `torchflops record`",
     LAUNCH_UNRECORDED: "this torch's profiler misses some kinds of launch; record with a newer one",
-    NO_OPERATORS: "profile with ProfilerActivity.CPU too, or use `torchflops record`",
+    NO_OPERATORS: (
+        "use `torchflops record`, or add ProfilerActivity.CPU, or under nsys emit_nvtx(record_shapes=True). Without "
+        "PyTorch, `torchflops record --native` sizes cuBLAS's products, and `torchflops count` any kernel"
+    ),
+    GRAPH_AS_A_WHOLE: "give nsys --cuda-graph-trace=node, and let it see the capture",
+    NO_FORMULA: "measure it with `torchflops count --device cpu`",
+    UNDECODED: "it was made at run time; switch the library's JIT off, or count on a machine with perf's FLOP events",
+    COUNTERS_LACKING: "`torchflops count` asks for all that we know; 4-bit and 1-bit integers are not counted",
     GRAPH_ELSEWHERE: "give a trace of its capture with --capture, or let the capture happen under `torchflops record`",
     GRAPH_UNMATCHED: "no single capture fits, or it branches; give all sizes to --capture, or use no graphs",
     UNKNOWN_OPERATOR: f"declare it with torchflops.region or register_formula, or {_COUNT}",
@@ -48,6 +59,6 @@ REMEDIES = {
 
 def lost_kernels_note(launches: int) -> str:
     return (
-        f"{plural(launches, 'launch has', 'launches have')} no kernel: Kineto dropped kernels when its buffer filled, "
-        "or the profiler stopped before the GPU did. Record a shorter window."
+        f"{plural(launches, 'launch has', 'launches have')} no kernel: the profiler dropped kernels when its buffer "
+        "filled, or it stopped before the GPU did. Record a shorter window."
     )

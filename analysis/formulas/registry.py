@@ -122,6 +122,7 @@ def work_of(
         tensors = [tensor for tensor in tensors_in(arguments) if tensor.shape]
         found = _applied(known, call) if known else _memory_bound(call)
         return found._replace(
+            bytes=None if tensors and tensors[0].dtype == "unknown" else found.bytes,
             shape=found.shape or shape_text(*(tensor.shape for tensor in tensors[:4])) or None,
             dtype=found.dtype or (tensors[0].dtype if tensors else None),
         )

@@ -43,7 +43,10 @@ _NARROW = re.compile(r"e\dm\d|f[48]|fp8")
 def _cublas(call: Call) -> Work:
     gemm, dtype = Gemm(*(call.attributes[each] for each in Gemm._fields)), _CUBLAS_TYPES[call.attributes["type"]]
     a, b = (Tensor((gemm.batch, gemm.k, side), dtype) for side in (gemm.m, gemm.n))
-    return gemm_work(gemm, a, b)._replace(layout=None)
+    work = gemm_work(gemm, a, b)._replace(layout=None)
+    if not call.attributes.get("triangular"):
+        return work
+    return work._replace(flops=work.flops // 2, basis="conventional", gemm=None, bytes=None, shape=f"{gemm} triangular")
 
 
 def _triton(call: Call) -> Work:

@@ -33,7 +33,7 @@ def with_work(table: Launches) -> Launches:
     counted_flops = table.counters.map(lambda each: each.largest if each else 0).array()
     observed_bytes = table.bytes.clip(0) + table.counters.map(lambda each: (each and each.dram_bytes) or 0).array(float)
     return table.assign(
-        flops=np.where(table.basis.isin("counted"), counted_flops, shared("flops", table.has_flops)),
+        flops=np.where(table.basis.isin("counted") & table.on_gpu, counted_flops, shared("flops", table.has_flops)),
         epilogue_flops=shared("epilogue_flops", table.has_flops),
         recomputed_flops=shared("recomputed_flops", table.has_flops),
         counted_flops=counted_flops,

@@ -17,6 +17,7 @@ from torchflops.analysis.join.graphs import (
 from torchflops.analysis.join.operators import host_work, owning_operators
 from torchflops.analysis.join.tables import Links
 from torchflops.columns import NONE, Array, Coded, Groups, indices, lookup, mask_of, take
+from torchflops.markers import WHOLE_GRAPH
 from torchflops.trace import Trace
 from torchflops.trace.events import DEVICE_CATEGORIES, Events
 from torchflops.trace.spans import Spans
@@ -49,7 +50,8 @@ def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     never_ran = np.concatenate([silent[:0], *captured.values()])
 
     is_replay = events.name.take(launch, "").test(GRAPH_LAUNCH.match)
-    replayed = indices(is_replay & events.category[on_device].isin("kernel"))
+    whole_graph = events.name[on_device].isin(WHOLE_GRAPH)
+    replayed = indices(is_replay & events.category[on_device].isin("kernel") & ~whole_graph)
     origin = np.where(is_replay, NONE, launch)
     origin[replayed], unmatched = match_replays(events, on_device[replayed], launch[replayed], captures)
 
@@ -63,11 +65,18 @@ def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     incomplete = take(mask_of(owners.around(lost), len(events)), owner, False)
     reason: Coded[str | None] = Coded(
         np.select(
-            [unlinked, launch == NONE, incomplete, (operator == NONE) & (not len(innermost.rows))],
-            [1, 2, 3, 4],
+            [whole_graph, unlinked, launch == NONE, incomplete, (operator == NONE) & (not len(innermost.rows))],
+            [1, 2, 3, 4, 5],
             0,
         ),
-        [None, reasons.LAUNCH_UNRECORDED, reasons.LAUNCHED_EARLIER, reasons.KERNELS_LOST, reasons.NO_OPERATORS],
+        [
+            None,
+            reasons.GRAPH_AS_A_WHOLE,
+            reasons.LAUNCH_UNRECORDED,
+            reasons.LAUNCHED_EARLIER,
+            reasons.KERNELS_LOST,
+            reasons.NO_OPERATORS,
+        ],
     )
     still_unmatched = declared[replayed] == NONE
     reason = reason.replace(replayed[still_unmatched], unmatched[still_unmatched])

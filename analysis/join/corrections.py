@@ -1,5 +1,8 @@
 """Mends events that would mislead the join. The trace itself stays as it was observed."""
 
+import re
+from functools import partial
+
 import numpy as np
 
 from torchflops.analysis.devices.kernels import classify
@@ -10,9 +13,15 @@ from torchflops.analysis.join.graphs import KERNEL_LAUNCH
 from torchflops.columns import NONE, Array, Coded, indices, lookup, mask_of, take
 from torchflops.markers import CPP_WRAPPER, CUBLAS_PRODUCT
 from torchflops.trace import Trace
-from torchflops.trace.events import DEVICE_CATEGORIES, Events, event_table
+from torchflops.trace.events import DEVICE_CATEGORIES, Events, event_table, from_attributes, to_attributes
 from torchflops.trace.metadata import Observed
 from torchflops.trace.spans import Spans
+
+_TRIANGULAR = re.compile("syrk|herk|syr2k|her2k|trmm")
+_COMPLEX = {
+    "c10::complex<double>": re.compile(r"cf64|zgemm|z\d+gemm|gemv.*double2"),
+    "c10::complex<float>": re.compile(r"cf32|[_\d]cgemm|c\d+(tf32)?gemm|gemv.*float2"),
+}
 
 
 def without_tangents(events: Events, formulas: Formulas) -> Events:
@@ -96,7 +105,8 @@ def with_opaque_code(events: Events, observed: Observed) -> Events:
 
 def with_cublas_launches(events: Events) -> Events:
     """cuBLAS marks only the start of a product. It lasts over the first kernel that computes, and that one's kin."""
-    if not len(products := indices(events.category.isin("op") & events.name.isin(CUBLAS_PRODUCT))):
+    products = indices(events.category.isin("op") & events.name.isin(CUBLAS_PRODUCT))
+    if not len(products := products[events.attributes[products].test(lambda text: '"routine"' not in (text or ""))]):
         return events
     kernels = indices(events.category.isin("kernel"))
     rows = np.append(products, indices(events.category.isin("runtime") & events.name.test(KERNEL_LAUNCH.match)))
@@ -123,6 +133,30 @@ def with_cublas_launches(events: Events) -> Events:
     return events.assign(duration_ns=durations)
 
 
+def with_what_kernels_tell(events: Events) -> Events:
+    """cuBLAS logs a triangular product as a whole one, and NVTX does not say that operands are complex."""
+
+    def operators(wanted: Array, pattern: re.Pattern[str]) -> Array:
+        if not wanted.any():
+            return indices(wanted)
+        kernels = indices(events.category.isin("kernel") & events.name.test(pattern.search))
+        return indices(Spans(events, wanted).holding(events.host_calls(kernels)))
+
+    halves = operators(events.name.isin(CUBLAS_PRODUCT), _TRIANGULAR)
+    marked = events.attributes[halves].map(lambda text: to_attributes(from_attributes(text) | {"triangular": True}))
+    types = events.input_types
+    for kind, pattern in _COMPLEX.items():
+        rows = operators(types.test(lambda text: text and '"unknown"' in text), pattern)
+        types = types.replace(rows, types[rows].map(partial(_with_type, kind)))
+    return events.assign(attributes=events.attributes.replace(halves, marked), input_types=types)
+
+
+def _with_type(kind: str, types: str | None) -> str | None:
+    return types and types.replace("unknown", kind)
+
+
 def corrected(trace: Trace, formulas: Formulas, untimed: Array) -> Trace:
     events = with_node_numbers(without_tangents(with_launch_times(trace.events, untimed), formulas))
-    return Trace(with_opaque_code(with_cublas_launches(events), trace.metadata.observed), trace.metadata)
+    return Trace(
+        with_opaque_code(with_what_kernels_tell(with_cublas_launches(events)), trace.metadata.observed), trace.metadata
+    )

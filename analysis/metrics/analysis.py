@@ -187,8 +187,10 @@ class Analysis:
     def _timing_withheld(self, selection: Selection) -> str | None:
         """Why wall time, and so idle time and MFU, would mislead."""
         if not (observed := self.trace.metadata.observed).wall_time:
-            cause = "counting replays each kernel" if observed.counters else "this source disturbs the program's timing"
-            return f"{cause}, so the time between kernels means nothing"
+            cause = (
+                "counting replays each kernel" if observed.counters else "this source lacks the program's own timing"
+            )
+            return f"{cause}, so the time between calls means nothing"
         if self._only_captures:
             return "the trace only captures graphs"
         if self.trace.metadata.bench_cases:

@@ -1,6 +1,6 @@
 """Many traces as one job: each file reduces to a digest, on this machine's cores or on a Dask cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,7 +11,7 @@ from torchflops.columns import Coded
 from torchflops.errors import ForeignFileError, TorchflopsError, plural
 from torchflops.parallel import available_workers, ordered_map
 from torchflops.readers.opened import Progress
-from torchflops.readers.opening import read_trace
+from torchflops.readers.opening import read_traces
 
 _MERGE_EVERY = 64
 
@@ -47,13 +47,23 @@ def digest_job(
     scheduler: str | None,
     progress: Progress | None,
 ) -> Job:
-    task = partial(_digest, assumptions=assumptions, selection=selection)
+    task = partial(_digests, assumptions=assumptions, selection=selection)
     results = on_cluster(task, files, scheduler) if scheduler else ordered_map(task, files, available_workers(), few=1)
+
+    def named() -> Iterator[tuple[str, Digest | _Unreadable]]:
+        for done, (name, own) in enumerate(zip(files, results, strict=True), 1):
+            if progress:
+                progress(done, len(files))
+            yield from ((name, each) for each in own)
+
+    return job_of(named())
+
+
+def job_of(processes: Iterable[tuple[str, Digest | _Unreadable]]) -> Job:
+    """Each comes with its file's name."""
     runs: dict[tuple[str | None, int | None], _Run] = {}
     notes, foreign = [], list[str]()
-    for done, (name, result) in enumerate(zip(files, results, strict=True), 1):
-        if progress:
-            progress(done, len(files))
+    for name, result in processes:
         if isinstance(result, _Unreadable):
             notes.append(f"Left out, unreadable: {result.reason}")
             foreign += [name] * result.is_foreign
@@ -137,9 +147,9 @@ def number_ranges(numbers: Sequence[int]) -> str:
     return ", ".join("-".join(map(str, each)) for each in ranges)
 
 
-def _digest(path: str, assumptions: Assumptions, selection: Selection) -> Digest | _Unreadable:
+def _digests(path: str, assumptions: Assumptions, selection: Selection) -> Sequence[Digest | _Unreadable]:
     try:
-        trace = read_trace(path, parallel=False)
+        traces = read_traces(path, parallel=False)
     except TorchflopsError as error:
-        return _Unreadable(str(error), isinstance(error, ForeignFileError))
-    return Analysis(trace, path, assumptions).digest(selection)
+        return [_Unreadable(str(error), isinstance(error, ForeignFileError))]
+    return [Analysis(trace, path, assumptions).digest(selection) for trace in traces]

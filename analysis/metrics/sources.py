@@ -1,15 +1,18 @@
 """One trace or many files, behind the same two questions."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Protocol
 
 from torchflops.analysis.join.tables import Launches
 from torchflops.analysis.metrics.analysis import Analysis, Assumptions
-from torchflops.analysis.metrics.digest import Selection
-from torchflops.analysis.metrics.job import Job, digest_job
+from torchflops.analysis.metrics.digest import Digest, Selection
+from torchflops.analysis.metrics.job import Job, digest_job, job_of
+from torchflops.columns import Coded
 from torchflops.readers.opened import Progress
-from torchflops.readers.opening import read_trace
+from torchflops.readers.opening import read_traces
 from torchflops.trace import Trace
 
 
@@ -33,6 +36,25 @@ class OneTrace:
         yield self._analysis.launches(selection)
 
 
+class SharedFile:
+    """Several processes in one file, which are numbered in order."""
+
+    def __init__(self, traces: Sequence[Trace], name: str, assumptions: Assumptions) -> None:
+        self._analyses = [Analysis(trace, name, assumptions) for trace in traces]
+
+    def job(self, selection: Selection) -> Job:
+        return job_of((each.name, _unnumbered(each.digest(selection))) for each in self._analyses)
+
+    def launches(self, job: Job, selection: Selection) -> Iterator[Launches]:
+        for rank, launches in enumerate(each.launches(selection) for each in self._analyses):
+            yield launches.assign(rank=Coded.full(len(launches), rank))
+
+
+def _unnumbered(digest: Digest) -> Digest:
+    """`job_of` writes a rank into the metadata, which must not reach the trace."""
+    return replace(digest, processes=[replace(each, metadata=copy(each.metadata)) for each in digest.processes])
+
+
 @dataclass(frozen=True)
 class ManyFiles:
     """Only digests are kept, so each question reads the files again."""
@@ -46,6 +68,8 @@ class ManyFiles:
         return digest_job(self.files, self.assumptions, selection, self.scheduler, self.progress)
 
     def launches(self, job: Job, selection: Selection) -> Iterator[Launches]:
+        read = lru_cache(1)(read_traces)
         for process in job.digest.processes:
-            trace = Trace(read_trace(process.name).events, process.metadata)
+            (events,) = (each.events for each in read(process.name) if each.metadata.pid == process.metadata.pid)
+            trace = Trace(events, process.metadata)
             yield Analysis(trace, process.name, self.assumptions).launches(selection)

@@ -115,7 +115,7 @@ def _time_table(summary: Summary) -> Iterator[Block]:
         for each in sorted(categories, key=lambda each: -each["busy_us"])
         if (each["time_pct"] or 0) >= _VISIBLE_PCT
     ]
-    if rows:
+    if [each for each in rows if each["category"] != "other"]:
         over_all = ", over all devices" * (
             sum(device["count"] for device in summary["devices"] if device["is_gpu"]) > 1
         )

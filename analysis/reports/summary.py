@@ -60,6 +60,7 @@ def summary_of(subject: Subject, notes: list[str]) -> tuple[Summary, list[Mask]]
         hfu_pct=step["hfu_pct"] if step else None,
         reads_a_dataset=bool(ledger.phase.isin("backward").any()) or any(each.loads_data for each in processes),
         uses_cuda=all(each.uses_cuda for each in processes),
+        uses_torch=any(each.metadata.observed.torch for each in processes),
         is_benchmark=bool(bench) or first.observed.counters,
         steps=steps,
         waits=Waits.concat([each.waits for each in processes]),

@@ -13,7 +13,7 @@ from torchflops.analysis.devices.kernels import signature
 from torchflops.columns import indices
 from torchflops.counting.ncu import Filter
 from torchflops.errors import TorchflopsError, plural
-from torchflops.readers.opening import read_trace
+from torchflops.readers.opening import read_traces
 from torchflops.trace import Trace
 from torchflops.trace.events import Events
 from torchflops.trace.metadata import COUNTED_PROFILE
@@ -29,7 +29,7 @@ def recording_of(command: list[str]) -> Trace:
         subprocess.run([command[0], "-m", "torchflops", "record", "--quiet", "-o", folder, *command[1:]])
         if not (written := list(Path(folder).glob("*.parquet"))):
             raise TorchflopsError(f"--model could not record the script; is torchflops installed for {command[0]}?")
-        return read_trace(written[0])
+        return read_traces(written[0])[0]
 
 
 def with_counters(recording: Trace, counts: Trace, only: Filter) -> Trace:

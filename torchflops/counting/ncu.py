@@ -1,9 +1,7 @@
 """Runs a program under Nsight Compute."""
 
-import glob
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -22,8 +20,9 @@ from torchflops.trace.events import event_table
 from torchflops.trace.metadata import Metadata
 
 _WANTED = re.compile(
-    r"^(sm__ops_path_tensor_src_(?:fp64|tf32|fp16|bf16|fp8|fp4|int8)(?:_dst_[a-z]+\d+)?"
-    r"|smsp__sass_thread_inst_executed_op_[fdh](?:add|mul|fma)_pred_on|dram__bytes|gpu__time_duration)\s",
+    r"^(sm__ops_path_tensor_src(?:_(?:fp64|tf32|fp16|bf16|fp8|fp6|fp4|int8))+(?:_dst_[a-z]+\d+)?"
+    r"|sm__inst_executed_pipe_tensor(?:_op_hmma_type_hfma2)?"
+    r"|smsp__sass_thread_inst_executed_op_[fdh](?:add|mul|fma)2?_pred_on|dram__bytes|gpu__time_duration)\s",
     re.M,
 )
 _NO_PERMISSION = (
@@ -50,19 +49,6 @@ class Filter:
     def pattern(self) -> str:
         """ncu hangs on NCCL's kernels: it replays one rank's while the others do not."""
         return "^(?!.*nccl)" + (f".*(?:{self.kernel})" if self.kernel else "") + ".*"
-
-
-def find_ncu() -> str:
-    toolkits = [
-        os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin",
-        *sorted(glob.glob("/opt/nvidia/nsight-compute/*"), reverse=True),
-    ]
-    if ncu := shutil.which("ncu") or shutil.which("ncu", path=os.pathsep.join(toolkits)):
-        return ncu
-    raise TorchflopsError(
-        "`count` needs Nsight Compute, and `ncu` is not on PATH. Install it with the CUDA toolkit, or from "
-        "developer.nvidia.com/nsight-compute. For work on a CPU, declare it with torchflops.region."
-    )
 
 
 def available_metrics(ncu: str) -> list[str]:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from torchflops.errors import TorchflopsError
-from torchflops.readers.opening import read_trace
+from torchflops.readers.opening import read_traces
 from torchflops.trace import Trace
 from torchflops.trace.captures import only_captures
 
 
 def read_captures(files: Sequence[str]) -> tuple[Trace, ...]:
     """An engine's folder also holds traces of its warm-up, or without shapes, which are passed over."""
-    traces = (Trace(only_captures(each.events), each.metadata) for each in map(read_trace, files))
+    traces = (Trace(only_captures(each.events), each.metadata) for file in files for each in read_traces(file))
     captures = tuple(each for each in traces if each.events.category.isin("runtime").any())
     if files and not captures:
         raise TorchflopsError(

@@ -1,4 +1,7 @@
-"""The kinds of file that can be read. A reader is a module with `read(opened: Opened) -> Trace`, and a row here."""
+"""The kinds of file that can be read. A reader is a module with `read(opened: Opened) -> Trace`, and a row here.
+
+Where a file can hold several processes, the module has `read_all`, which gives a list.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -16,13 +19,19 @@ class Format(NamedTuple):
     """Of the files that are taken from a folder. A single file is told by its content alone."""
     recognises: Callable[[Opened], bool]
 
-    def read(self, opened: Opened) -> Trace:
-        return import_module(f"{__package__}.{self.module}").read(opened)
+    def read(self, opened: Opened) -> list[Trace]:
+        module = import_module(f"{__package__}.{self.module}")
+        return module.read_all(opened) if hasattr(module, "read_all") else [module.read(opened)]
 
 
 # The first that recognises a file reads it. A program's own output may precede ncu's table, so that can be any text.
 FORMATS = (
     Format("parquet", (".parquet",), lambda file: file.magic == b"PAR1"),
+    Format(
+        "nsys.reader",
+        (".sqlite", ".nsys-rep"),
+        lambda file: file.start.startswith((b"SQLite format", b"NVIDIA Tegra Profiler")),
+    ),
     Format(
         "kineto.reader",
         (".json", ".json.gz"),

@@ -26,7 +26,8 @@ def _listed(source: str) -> list[str] | None:
         return None
     if not (names := [name for name in names if name.endswith(SUFFIXES)]):
         raise TorchflopsError(f"no trace ({', '.join(SUFFIXES)}) found in {source}")
-    return names
+    exported = {name.removesuffix(".sqlite") + ".nsys-rep" for name in names if name.endswith(".sqlite")}
+    return [name for name in names if name not in exported]
 
 
 def contents(source: str) -> list[str] | None:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 from torchflops.errors import TorchflopsError
@@ -26,8 +27,10 @@ class Opened:
         self.start: bytes = self._unpacked.read(_SNIFFED_BYTES).removeprefix(codecs.BOM_UTF8)
         """The first of what `read` gives."""
         self._unpacked.seek(0)
+        self.path = Path(file.name) if isinstance(self._unpacked, io.BufferedReader) else None
+        """Where it is a plain local file."""
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = 2**20) -> bytes:
         """Unpacks gzip, reports progress, and refuses a decompression bomb."""
         block = self._unpacked.read(size)
         if self._unpacked.tell() > max(2**26, MAX_COMPRESSION * self.file.tell()):

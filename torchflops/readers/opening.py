@@ -17,7 +17,8 @@ from torchflops.trace import Trace
 _MAX_DECODERS = 8  # one process cuts the batches, and feeds no more
 
 
-def read_trace(path: StrPath, *, parallel: bool = True, progress: Progress | None = None) -> Trace:
+def read_traces(path: StrPath, *, parallel: bool = True, progress: Progress | None = None) -> list[Trace]:
+    """One for each process in the file."""
     with opening(path, parallel=parallel, progress=progress) as opened:
         return next(each for each in FORMATS if each.recognises(opened)).read(opened)
 

@@ -68,6 +68,8 @@ class Observed(msgspec.Struct, frozen=True, kw_only=True):
     """Peak memory is that of torch's allocator, and not all that the driver saw the process use."""
     cpp_kernels: bool = False
     """The C++ kernels that torch.compile makes for a CPU have events."""
+    torch: bool = True
+    """The program uses PyTorch, so advice may speak of it."""
 
 
 STOCK_PROFILE = Observed(kernels=False, host_work=False, shapes=True, wall_time=True)
@@ -85,6 +87,8 @@ class Metadata(msgspec.Struct, kw_only=True):
     run_id: str | None = None
     command_id: str | None = None
     """Shared by all processes that one `record` reached."""
+    pid: int | None = None
+    """Of a process that shared its file with others."""
     alive_s: tuple[float, float] | None = None
     """From the process's start to the end of its recording, by its host's clock."""
     host: str | None = None

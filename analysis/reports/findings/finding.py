@@ -39,6 +39,7 @@ class Circumstances:
     hfu_pct: float | None
     is_benchmark: bool
     uses_cuda: bool
+    uses_torch: bool
     reads_a_dataset: bool
     waits: Waits
     throttle: str | None

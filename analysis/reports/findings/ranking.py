@@ -12,8 +12,9 @@ from torchflops.analysis.reports.findings.finding import Circumstances, Finding
 from torchflops.analysis.reports.places import folded_paths, or_else_its_kind
 from torchflops.columns import Array, Coded, Groups, Mask, mask_of
 
-_RULES = (
-    *(arithmetic.matrix_vector, arithmetic.clock, waiting.copies, waiting.communication, waiting.host),
+_RULES = (arithmetic.clock, waiting.copies)
+_TORCH_RULES = (
+    *(arithmetic.matrix_vector, waiting.communication, waiting.host),
     *(memory.chains, memory.casts, memory.optimizer, memory.loss, memory.below_bandwidth),
 )
 _CUDA_RULES = (arithmetic.float32, arithmetic.math_attention, arithmetic.slow_attention, arithmetic.transposes)
@@ -45,7 +46,8 @@ def find(ledger: Ledger, run: Circumstances) -> list[tuple[RankedFinding, Mask]]
     busy = float(gpu.busy_ns.sum())
     whole = busy + (run.idle_ns or 0)
     # In a benchmark, the slow way was asked for.
-    rules = arithmetic.misaligned, *(() if run.is_benchmark else _RULES + _CUDA_RULES * run.uses_cuda)
+    for_torch = (_TORCH_RULES + _CUDA_RULES * run.uses_cuda) * run.uses_torch
+    rules = arithmetic.misaligned, *(() if run.is_benchmark else _RULES + for_torch)
     least_ns = max(_WORTH_TELLING * busy, _VISIBLE * whole, 1)
     found = [each for rule in rules for each in rule(gpu, run) if each.saving_ns >= least_ns]
 

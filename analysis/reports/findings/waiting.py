@@ -30,7 +30,9 @@ def copies(gpu: Ledger, run: Circumstances) -> Iterator[Finding]:
             + ("outlast the compute" if rows.busy_ns.sum() > compute_ns else "hold up the compute"),
             f"They took {run.time(rows.busy_ns.sum())}{run.each_step} that no kernel hid, {run.time(pageable_ns)} "
             f"of it from or to pageable memory; kernels took {run.time(compute_ns)}.",
-            f"Keep the tensors on the GPU, or {pin}.to(device, non_blocking=True) on a second stream.",
+            f"Keep the tensors on the GPU, or {pin}.to(device, non_blocking=True) on a second stream."
+            if run.uses_torch
+            else "Keep the data on the GPU, or copy pinned memory with cudaMemcpyAsync on a second stream.",
             float(rows.busy_ns.sum()),
             rows,
         )

@@ -1,17 +1,14 @@
 """Turns the marks that cuBLAS left in a profile into operators, with the shapes from its log."""
 
-import re
 from collections import defaultdict
 
 import numpy as np
 
 from torchflops.columns import Coded, Groups, indices, mask_of
-from torchflops.cublas_log import product_in
+from torchflops.cublas_log import CALL, product_in
 from torchflops.markers import CUBLAS_MARK, CUBLAS_PRODUCT
 from torchflops.trace.events import Events, to_attributes
 from torchflops.trace.spans import Spans
-
-_CALL = re.compile(r"\]\[cublasLt\]\[(\d+)\]\[Trace\]\[(\w+)\]")
 
 
 def with_cublas_products(events: Events, lines: list[str]) -> Events:
@@ -20,7 +17,7 @@ def with_cublas_products(events: Events, lines: list[str]) -> Events:
     marks = marks[np.argsort(events.start_ns[marks], kind="stable")]
     logged = defaultdict[int, list[str]](list)
     for line in lines:
-        if call := _CALL.search(line):
+        if call := CALL.search(line):
             logged[int(call[1])].append(line)
     marked = {int(events.thread[marks[rows[0]]]): marks[rows] for rows in Groups.of(events.thread[marks]).rows()}
     if len(strangers := marked.keys() - logged.keys()) == len(absent := logged.keys() - marked.keys()) == 1:

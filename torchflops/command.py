@@ -2,16 +2,20 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torchflops.errors import TorchflopsError
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_ENDED = 0
 _POLL_S = 0.05
 _SAME_SIGNAL_S = 0.1
 
@@ -30,25 +34,41 @@ def wait_for_signal(seconds: float | None) -> None:
         held_signals().get(timeout=seconds)
 
 
-def run_command(command: list[str]) -> int:
-    """Its exit status, or minus the signal that ended it."""
+def run_command(command: list[str], reach: Callable[[int], None] | None = None, **options: Any) -> int:
+    """Its exit status, or minus the signal that ended it. `options` are Popen's.
+
+    `reach` is for a tool that would act on the program's signals itself. The tool then gets none, and this all.
+    """
     received, witness = held_signals(), _witness()
-    try:
-        child = subprocess.Popen(command, close_fds=False)  # MPI and make hand descriptors down
+    try:  # MPI and make hand descriptors down
+        child = subprocess.Popen(command, close_fds=False, start_new_session=bool(reach), **options)
     except OSError as error:
         raise TorchflopsError(f"cannot run {command[0]}: {error.strerror}") from error
-    while child.poll() is None:
+
+    def wait() -> None:
+        child.wait()
+        received.put(_ENDED)
+
+    threading.Thread(target=wait, daemon=True).start()
+    while child.returncode is None:
         with suppress(Empty):
-            number = received.get(timeout=_POLL_S)
+            if (number := received.get(timeout=_POLL_S)) == _ENDED:
+                break
             try:
                 witness.wait(_SAME_SIGNAL_S)
+                witness, pass_on = _witness(), reach
             except subprocess.TimeoutExpired:
-                with suppress(PermissionError):
-                    child.send_signal(number)
-            else:
-                witness = _witness()
+                pass_on = reach or child.send_signal
+            with suppress(OSError):
+                if pass_on:
+                    pass_on(number)
     witness.communicate()
-    return child.returncode
+    return child.wait()
+
+
+def check_runnable(command: list[str]) -> None:
+    if not shutil.which(command[0]):
+        raise TorchflopsError(f"cannot run {command[0]}: it is not an executable file or a command on PATH")
 
 
 def exit_as(status: int) -> NoReturn:
