@@ -28,7 +28,14 @@ CaptureOption = Annotated[
     typer.Option(metavar="TRACE", help="Where the replayed CUDA graphs were captured: a file, folder or glob."),
 ]
 ReportOutput = Annotated[
-    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here; the extension picks the format.")
+    Path | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help="Write here; the extension picks the format.",
+        callback=lambda path: None if str(path) in ("-", "/dev/stdout", "/dev/fd/1") else path,
+    ),
 ]
 ByOption = Annotated[
     list[str] | None, typer.Option(metavar="VIEW[,VIEW]", help="A table with a row for each; several views combine.")

@@ -26,7 +26,7 @@ from torchflops.cli.reading import (
 )
 from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
 from torchflops.errors import TorchflopsError, say
-from torchflops.files import checked_output, timestamped, write_text
+from torchflops.files import check_trace_name, checked_output, timestamped, write_text
 from torchflops.names import METER_VIEWS, PLOTS
 
 if TYPE_CHECKING:
@@ -171,8 +171,10 @@ def convert(
     from torchflops.readers.opening import read_traces
     from torchflops.trace.captures import with_captures
 
-    captures = trace_files(capture or [])
+    captures = trace_files(capture or []).files
     path = checked_output(output or timestamped("torchflops"), overwrite=force, inputs=[trace, *captures])
+    if not path.name.lower().endswith((".json", ".json.gz")):
+        check_trace_name(path)
     load_formulas(formulas)
     with terminal.progress_bar("reading", is_long) as progress:
         traces, captured = read_traces(trace, progress=progress), read_captures(captures)

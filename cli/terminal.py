@@ -70,8 +70,13 @@ def emit(chunks: Iterable[str], output: Path | None = None) -> None:
         say(f"wrote {output}")
     else:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-        sys.stdout.writelines(chunks)
-        sys.stdout.flush()
+        try:
+            sys.stdout.writelines(chunks)
+            sys.stdout.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would fail on the rest
+            if not isinstance(error, BrokenPipeError):  # a reader that has seen enough changes no exit status
+                raise TorchflopsError(f"cannot write to stdout: {error.strerror}") from error
 
 
 def show(

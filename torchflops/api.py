@@ -118,18 +118,18 @@ def analyze_traces(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    captures = trace_files(capture or [])
+    captures = trace_files(capture or []).files
     peaks = None if hardware is None else choose_hardware(hardware)
     assumptions = Assumptions(registered_formulas(), peaks, read_captures(captures))
     reference, selection = ReferencePeak.of(mfu_peak), Selection.of(step, label)
     if not isinstance(source, _PATHS):
         profile = OneTrace(_trace_of(source), "profile", assumptions)
         return Report(Results.of(profile, selection, reference), ["profile", *captures])
-    files = trace_files(source)
+    files, notes = trace_files(source)
     files = [each for each in files if each not in captures] or files  # one folder may hold both
     if not files:
         raise TorchflopsError("no trace was given")
-    traces: Source = ManyFiles(files, assumptions, scheduler, progress)
+    traces: Source = ManyFiles(files, assumptions, scheduler, progress, notes)
     if files == named(source) and len(files) == 1 and not scheduler:
         read = read_traces(files[0], progress=progress)
         traces = SharedFile(read, files[0], assumptions) if read[1:] else OneTrace(read[0], files[0], assumptions)

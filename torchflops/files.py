@@ -2,6 +2,8 @@
 
 import gzip
 import os
+import re
+import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +15,8 @@ from typing import Any
 from torchflops.errors import NameTakenError, TorchflopsError
 
 StrPath = str | os.PathLike[str]
+_OTHER_FORMATS = (".json", ".gz", ".csv", ".txt", ".html", ".png", ".svg", ".py", ".sqlite", ".zip")
+_A_DESCRIPTOR = re.compile(r"/dev/(std(in|out|err)$|fd/)|/proc/[^/]+/fd/")
 
 
 def timestamped(stem: str) -> Path:
@@ -20,8 +24,15 @@ def timestamped(stem: str) -> Path:
     return Path(f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.parquet")
 
 
+def check_trace_name(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise TorchflopsError(f"cannot write {path.name}: a trace is Parquet, so name it .parquet")
+
+
 def checked_output(path: StrPath, *, overwrite: bool, inputs: Iterable[StrPath] = ()) -> Path:
     """The absolute path of an output that can be written, so that it survives a change of working folder."""
+    if _A_DESCRIPTOR.match(os.path.abspath(path)):  # it would resolve to the file that the shell appends to
+        raise TorchflopsError(f"cannot write {path}: it is an open stream, not a file")
     output = Path(path).expanduser().resolve()
     with explained(path):
         if output.exists():
@@ -44,9 +55,13 @@ def atomic(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.tmp")
     try:
         with explained(path):
+            if replaces := path.exists():
+                temporary.touch(0o600)
             yield temporary
-            with temporary.open("rb") as written:
+            with temporary.open("r+b") as written:  # Windows syncs only a file that is open for writing
                 os.fsync(written.fileno())
+            if replaces:
+                shutil.copymode(path, temporary)
             if overwrite or _link_or_rename(temporary, path):
                 temporary.replace(path)
     finally:

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from torchflops.errors import TorchflopsError
-from torchflops.files import StrPath, checked_output, explained, timestamped
+from torchflops.files import StrPath, check_trace_name, checked_output, explained, timestamped
 
 # The innermost launcher comes first: torchrun may itself run under srun.
 # Each has the variables for the rank, the world size, the rank on this host, and what names the run.
@@ -84,8 +83,7 @@ def chosen_output(output: StrPath | None, place: Place, stem: str) -> str:
     path = Path(output).expanduser().resolve()
     if os.fspath(output).endswith(("/", os.sep)) or path.is_dir() or (in_job and not path.suffix):
         return os.path.join(path, "")
-    if path.name.endswith((".json", ".json.gz", ".py")):
-        raise TorchflopsError(f"cannot write {output}: a trace is Parquet, so name it .parquet")
+    check_trace_name(path)
     return str(path)
 
 

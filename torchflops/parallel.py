@@ -2,11 +2,16 @@
 
 import mmap
 import os
+import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, cycle, islice
 from typing import Any, TypeVar
+
+from torchflops.errors import TorchflopsError
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -39,7 +44,7 @@ def ordered_map(function: Callable[[T], U], items: Iterable[T], workers: int, fe
     from multiprocessing import get_context
 
     running: deque[Future[U]] = deque()
-    with ProcessPoolExecutor(workers, get_context("fork"), _inherited.append, (function,)) as pool:
+    with ProcessPoolExecutor(workers, get_context("fork"), _begin, (function,)) as pool, _deaths_explained():
         for item in chain(first, items):
             running.append(pool.submit(_call_inherited, item))
             if len(running) == _in_flight(workers):
@@ -66,6 +71,32 @@ def map_buffers(function: Callable[[bytes | memoryview], U], buffers: Iterable[b
 
 def _in_flight(workers: int) -> int:
     return 4 * workers
+
+
+def _begin(function: Callable[[Any], Any]) -> None:
+    """A worker ends with its parent, however that ends, and leaves Ctrl-C to it."""
+    from multiprocessing import parent_process
+
+    def end_with_parent() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    _inherited.append(function)
+
+
+@contextmanager
+def _deaths_explained() -> Iterator[None]:
+    from concurrent.futures import BrokenExecutor
+
+    try:
+        yield
+    except BrokenExecutor as error:
+        raise TorchflopsError(
+            "a worker process was killed, most likely for lack of memory; `taskset -c 0` leaves only one"
+        ) from error
 
 
 def _call_inherited(item: Any) -> Any:

@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
 
 @cache
 def rules() -> dict[str, Any]:
-    return tomllib.loads((DATA / "kernels.toml").read_text())
+    return tomllib.loads((DATA / "kernels.toml").read_text("utf-8"))
 
 
 def may_multiply(name: str) -> bool:

@@ -9,7 +9,7 @@ from torchflops.analysis.data import DATA
 
 @cache
 def operator_classes() -> dict[str, frozenset[str]]:
-    lists = tomllib.loads((DATA / "operators.toml").read_text())
+    lists = tomllib.loads((DATA / "operators.toml").read_text("utf-8"))
     return {kind: frozenset(names.split()) for kind, names in lists.items()}
 
 

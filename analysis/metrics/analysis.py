@@ -62,6 +62,7 @@ class Analysis:
     def __init__(self, trace: Trace, name: str, assumptions: Assumptions) -> None:
         self.trace, self.name, self._hardware = with_captures(trace, assumptions.captures), name, assumptions.hardware
         self._began_ns = int(trace.events.start_ns.min(initial=2**63 - 1))
+        self._ended_ns = int(trace.events.start_ns.max(initial=0))
         joined = join(self.trace, assumptions.formulas, assumptions.hardware)
         self._launches, self._steps, self._lost = joined.launches, joined.steps, joined.attribution.lost_launches
         self._waits = joined.waits
@@ -109,6 +110,7 @@ class Analysis:
             host_ns=self._host_ns(),
             bench=bench_rows(self.trace, launches),
             began_ns=self._began_ns,
+            ended_ns=self._ended_ns,
             all_steps=frozenset(step for step in self._launches.step.used().values if step is not None),
             all_labels=frozenset(label for path in self._launches.labels.used().values for label in path),
         )

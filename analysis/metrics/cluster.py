@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torchflops.errors import TorchflopsError
+from torchflops.errors import TorchflopsError, say
 from torchflops.readers.opening import is_url
 
 T = TypeVar("T")
@@ -24,6 +24,8 @@ def on_cluster(task: Callable[[str], T], files: Sequence[str], scheduler: str) -
         raise TorchflopsError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from error
     paths = [name if is_url(name) else os.path.abspath(name) for name in files]
     with client:
+        if not client.nthreads():
+            say(f"warning: the scheduler at {scheduler} has no workers; waiting for one")
         running: deque[Any] = deque()
         for first in range(0, len(paths), _BATCH):
             running.append(client.map(task, paths[first : first + _BATCH], pure=False, key="digest"))

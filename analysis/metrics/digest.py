@@ -54,6 +54,7 @@ class Process:
     """For each step, what the host took under the profiler when it was not waiting for the GPU."""
     bench: list[BenchRow]
     began_ns: int
+    ended_ns: int
     all_steps: frozenset[int]
     all_labels: frozenset[str]
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from torchflops.analysis.metrics.analysis import Analysis, Assumptions
 from torchflops.analysis.metrics.cluster import on_cluster
-from torchflops.analysis.metrics.digest import Digest, Selection
+from torchflops.analysis.metrics.digest import Digest, Process, Selection
 from torchflops.columns import Coded
 from torchflops.errors import ForeignFileError, TorchflopsError, plural
 from torchflops.parallel import available_workers, ordered_map
@@ -14,6 +14,8 @@ from torchflops.readers.opened import Progress
 from torchflops.readers.opening import read_traces
 
 _MERGE_EVERY = 64
+# How far apart two ranks' windows may lie.
+_ON_ONE_CLOCK_NS, _ON_TWO_CLOCKS_NS = 10 * 10**9, 1800 * 10**9
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,31 @@ class _Unreadable:
 
 @dataclass
 class _Run:
+    first: Process
+    world: int | None
     files: dict[object, str] = field(default_factory=dict)
     digests: list[Digest] = field(default_factory=list)
     first_ns: dict[object, int] = field(default_factory=dict)
-    command_id: str | None = None
+    began_ns: int = 2**63
+    ended_ns: int = 0
+
+    @property
+    def command_id(self) -> str | None:
+        return self.first.metadata.command_id
+
+    def holds(self, process: Process, world: int | None) -> bool:
+        """By the launcher's id. Ranks without one must agree in their time and their steps."""
+        first = self.first
+        if (first.metadata.run_id, self.world) != (process.metadata.run_id, world):
+            return False
+        if first.metadata.run_id or self.command_id or not world:
+            return True
+        shares_a_clock = first.metadata.host and first.metadata.host == process.metadata.host
+        is_same_rank = process.metadata.rank in self.files
+        apart_ns = max(self.began_ns - process.ended_ns, process.began_ns - self.ended_ns)
+        if apart_ns > (0 if is_same_rank else _ON_ONE_CLOCK_NS if shares_a_clock else _ON_TWO_CLOCKS_NS):
+            return False
+        return not (first.all_steps and process.all_steps and first.all_steps.isdisjoint(process.all_steps))
 
 
 def digest_job(
@@ -61,8 +84,7 @@ def digest_job(
 
 def job_of(processes: Iterable[tuple[str, Digest | _Unreadable]]) -> Job:
     """Each comes with its file's name."""
-    runs: dict[tuple[str | None, int | None], _Run] = {}
-    notes, foreign = [], list[str]()
+    runs, notes, foreign = list[_Run](), list[str](), list[str]()
     for name, result in processes:
         if isinstance(result, _Unreadable):
             notes.append(f"Left out, unreadable: {result.reason}")
@@ -72,7 +94,8 @@ def job_of(processes: Iterable[tuple[str, Digest | _Unreadable]]) -> Job:
         rank, world = process.metadata.rank, process.metadata.world_size
         if world == 1 and process.metadata.command_id:  # it may have relatives, with no ranks to tell them apart
             rank = world = None
-        run = runs.setdefault((process.metadata.run_id, world), _Run(command_id=process.metadata.command_id))
+        if not (run := next((each for each in runs if each.holds(process, world)), None)):
+            runs.append(run := _Run(process, world))
         # Without a rank, a file is known by its content: a trace may lie beside its own Parquet.
         identity = (process.began_ns, process.busy_ns) if rank is None else rank
         if (earlier := run.files.setdefault(identity, name)) != name:
@@ -85,6 +108,7 @@ def job_of(processes: Iterable[tuple[str, Digest | _Unreadable]]) -> Job:
             process.metadata.rank = len(run.files) - 1
             result = replace(result, ranks=result.ranks.assign(rank=Coded.full(len(result.ranks), len(run.files) - 1)))
         run.first_ns[identity] = process.began_ns
+        run.began_ns, run.ended_ns = min(run.began_ns, process.began_ns), max(run.ended_ns, process.ended_ns)
         run.digests.append(result)
         if len(run.digests) > _MERGE_EVERY:
             run.digests[:] = [Digest.merged(run.digests)]
@@ -93,17 +117,16 @@ def job_of(processes: Iterable[tuple[str, Digest | _Unreadable]]) -> Job:
     return replace(_chosen(runs, notes), foreign=tuple(foreign))
 
 
-def _chosen(runs: dict[tuple[str | None, int | None], _Run], notes: list[str]) -> Job:
+def _chosen(runs: list[_Run], notes: list[str]) -> Job:
     """A run with all its ranks, or else the fullest; of equals, the latest."""
-    with_ranks = {run.command_id for (_, world), run in runs.items() if world}
+    with_ranks = {run.command_id for run in runs if run.world}
 
-    def fullness(key: tuple[str | None, int | None]) -> float:
-        run, world = runs[key], key[1]
-        return len(run.files) / world if world else bool(run.command_id and run.command_id not in with_ranks)
+    def fullness(run: _Run) -> float:
+        return len(run.files) / run.world if run.world else bool(run.command_id and run.command_id not in with_ranks)
 
-    key = max(runs, key=lambda key: (fullness(key), max(runs[key].first_ns.values())))
-    run, world = runs.pop(key), key[1]
-    for other in runs.values():
+    run = max(runs, key=lambda run: (fullness(run), max(run.first_ns.values())))
+    world = run.world
+    for other in (each for each in runs if each is not run):
         is_relative = run.command_id and other.command_id == run.command_id
         why = "not one of the job's ranks" if is_relative else "from another run"
         notes += [f"Left out, {why}: {name}" for name in other.files.values()]

@@ -63,9 +63,11 @@ class ManyFiles:
     assumptions: Assumptions
     scheduler: str | None
     progress: Progress | None
+    notes: Sequence[str]
 
     def job(self, selection: Selection) -> Job:
-        return digest_job(self.files, self.assumptions, selection, self.scheduler, self.progress)
+        job = digest_job(self.files, self.assumptions, selection, self.scheduler, self.progress)
+        return replace(job, notes=[*job.notes, *self.notes])
 
     def launches(self, job: Job, selection: Selection) -> Iterator[Launches]:
         read = lru_cache(1)(read_traces)

@@ -39,12 +39,13 @@ def torchrun(*arguments):
 
 
 def job_of(ranks, world_size, trace=GEMMS):
+    base_ns = loaded(trace)["baseTimeNanoseconds"]
     for rank in ranks:
         edited(
             trace,
             name=f"job/rank{rank}.json",
             distributedInfo={"rank": rank, "world_size": world_size},
-            baseTimeNanoseconds=rank * 10**12,
+            baseTimeNanoseconds=base_ns + rank * 10**12,
         )
     return "job"
 

@@ -16,7 +16,7 @@ class Format(NamedTuple):
     module: str
     """In this package. It is imported only for a file of its kind."""
     suffixes: tuple[str, ...]
-    """Of the files that are taken from a folder. A single file is told by its content alone."""
+    """Of the files that are taken from a folder, packed or not. A single file is told by its content alone."""
     recognises: Callable[[Opened], bool]
 
     def read(self, opened: Opened) -> list[Trace]:
@@ -26,7 +26,7 @@ class Format(NamedTuple):
 
 # The first that recognises a file reads it. A program's own output may precede ncu's table, so that can be any text.
 FORMATS = (
-    Format("parquet", (".parquet",), lambda file: file.magic == b"PAR1"),
+    Format("parquet", (".parquet",), lambda file: file.start.startswith(b"PAR1")),
     Format(
         "nsys.reader",
         (".sqlite", ".nsys-rep"),
@@ -34,7 +34,7 @@ FORMATS = (
     ),
     Format(
         "kineto.reader",
-        (".json", ".json.gz"),
+        (".json",),
         lambda file: file.start.lstrip()[:1] in b"{[" and b'\n"ID","Process ID"' not in file.start,
     ),
     Format("meter_header", (), lambda file: header_of(file.start) is not None),

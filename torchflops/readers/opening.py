@@ -1,11 +1,10 @@
 """Opens a trace of any kind, by its content."""
 
-import gzip
 import io
-import zlib
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, cast
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
 
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
@@ -31,10 +30,6 @@ def opening(path: StrPath, *, parallel: bool = True, progress: Progress | None =
             yield Opened(file, min(available_workers(), _MAX_DECODERS) if parallel else 1, progress)
     except TorchflopsError as error:
         raise type(error)(f"{path}: {error}") from error
-    except EOFError as error:
-        raise TorchflopsError(f"{path}: the gzip stream is cut off. Copy or export the trace again.") from error
-    except (zlib.error, gzip.BadGzipFile) as error:
-        raise TorchflopsError(f"{path}: the gzip stream is damaged ({error})") from error
     except OSError as error:
         raise TorchflopsError(f"cannot read {path}: {error.strerror or type(error).__name__}") from error
 
@@ -43,12 +38,26 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
-def _open(path: str) -> IO[bytes]:
-    if not is_url(path):
-        file = open(path, "rb")  # noqa: SIM115
-        return file if file.seekable() else io.BytesIO(file.read())
-
+@contextmanager
+def file_system(url: str) -> Iterator[tuple[Any, str]]:
+    """With the path inside it. fsspec's back ends fail in every way: a missing package, a bad archive, a dead host."""
     import fsspec
 
-    system, location = fsspec.url_to_fs(path)
-    return cast(IO[bytes], system.open(location))
+    try:
+        yield fsspec.url_to_fs(url, skip_instance_cache=True)  # a forked worker must not share an open archive
+    except TorchflopsError:
+        raise
+    except Exception as error:
+        cause = "no such file" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
+        raise TorchflopsError(f"cannot open the URL: {cause}") from error
+
+
+@contextmanager
+def _open(path: str) -> Iterator[IO[bytes]]:
+    with ExitStack() as stack:
+        if is_url(path):
+            with file_system(path) as (system, location):  # an archive closes with its file system, so that is kept
+                file = stack.enter_context(system.open(location))
+        else:
+            file = stack.enter_context(open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"))
+        yield file if file.seekable() and getattr(file, "size", 0) is not None else io.BytesIO(file.read())

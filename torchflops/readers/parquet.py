@@ -6,4 +6,4 @@ from torchflops.trace.parquet import read_parquet
 
 
 def read(opened: Opened) -> Trace:
-    return read_parquet(opened.file)
+    return read_parquet(opened)

@@ -1,18 +1,20 @@
 """Arrow's columns as ours, by their buffers, because `to_numpy` imports pandas."""
 
 import shutil
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from torchflops.columns import Array, Coded
 
+if TYPE_CHECKING:
+    from _typeshed import SupportsRead
 
-def in_arrows_memory(file: IO[bytes]) -> Any:
+
+def in_arrows_memory(file: "SupportsRead[bytes]") -> Any:
     """Arrow's threads free what they read a moment later. If that is Python's and Python is exiting, it aborts."""
     copy = pa.BufferOutputStream()
-    file.seek(0)
     shutil.copyfileobj(file, copy)
     return pa.BufferReader(copy.getvalue())
 

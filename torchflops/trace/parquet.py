@@ -4,7 +4,7 @@ Arrays cross between Arrow and NumPy as buffers, because `pyarrow.array` and `to
 """
 
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -18,6 +18,9 @@ from torchflops.trace import Trace
 from torchflops.trace.arrow import coded, filled, in_arrows_memory
 from torchflops.trace.events import INTEGER_COLUMNS, MAX_EVENTS, TEXT_COLUMNS, Events
 from torchflops.trace.metadata import FORMAT_VERSION, Metadata, stored_metadata
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsRead
 
 _KEY = "torchflops"
 # pandas keeps this key as `DataFrame.attrs`, so a trace that it filters and saves again still has its metadata.
@@ -56,14 +59,13 @@ def write_parquet(trace: Trace, path: Path, *, overwrite: bool) -> None:
         )
 
 
-def read_parquet(file: IO[bytes]) -> Trace:
+def read_parquet(file: "SupportsRead[bytes]") -> Trace:
+    content = in_arrows_memory(file)
     try:
-        footer = pq.read_metadata(file)
+        footer = pq.read_metadata(content)
         metadata = _metadata(footer.metadata or {})
         _check_layout(footer)
-        reader = pq.ParquetFile(
-            in_arrows_memory(file), metadata=footer, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
-        )
+        reader = pq.ParquetFile(content, metadata=footer, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True)
         table = reader.read([*TEXT_COLUMNS, *INTEGER_COLUMNS])
         events = Events(
             **{name: coded(table[name]) for name in TEXT_COLUMNS},
@@ -71,6 +73,8 @@ def read_parquet(file: IO[bytes]) -> Trace:
         )
     except (pa.ArrowException, OSError, ValueError) as error:
         raise TorchflopsError(f"the Parquet file is cut off or damaged ({error})") from error
+    if nulls := [name for name in ("category", "name", "start_ns", "duration_ns") if table[name].null_count]:
+        raise TorchflopsError(f"the column {nulls[0]} has nulls, as a join or an edit can leave; drop or fill them")
     if metadata.events not in (None, len(events)):
         metadata.complete = False
         metadata.notes.append(

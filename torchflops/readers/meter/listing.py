@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
-from torchflops.readers.listing import SUFFIXES, contents, named
+from torchflops.readers.listing import contents, has_a_traces_name, named
 from torchflops.readers.meter_header import header_of
 from torchflops.readers.opening import is_url, opening
 
@@ -33,14 +33,14 @@ def ranks_beside(name: str) -> list[str]:
 
 
 def _in(source: str) -> list[str]:
-    if source.endswith(SUFFIXES):
+    if has_a_traces_name(source):
         return []
     if (names := contents(source)) is None:
         return [source] * _is_meters(source) if is_url(source) or os.path.exists(source) else ranks_beside(source)
     files = [name for name in names if name.endswith(_SUFFIXES) and _is_meters(name)]
     # Traces come first, but a training run's folder holds other JSON too.
     return (
-        [] if files and any(name.endswith(SUFFIXES) and _IN_A_TRACE.search(_start(name)) for name in names) else files
+        [] if files and any(has_a_traces_name(name) and _IN_A_TRACE.search(_start(name)) for name in names) else files
     )
 
 

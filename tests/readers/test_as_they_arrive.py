@@ -1,0 +1,149 @@
+"""Folders, archives and streams as users have them, and outputs as shells give them."""
+
+import bz2
+import gzip
+import lzma
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pyarrow as pa
+import pytest
+from support import COMMAND, DATA, GEMMS, loaded, refused, run, run_json, run_python, saved, total_flops
+
+import torchflops
+
+TEXT, FLOPS = gzip.decompress(GEMMS.read_bytes()), total_flops(torchflops.analyze(GEMMS))
+DAY_NS = 86_400 * 10**9
+
+
+def rank(number, name, later_ns=0, first_step=1, **keys):
+    document = loaded(GEMMS) | {"distributedInfo": {"rank": number, "world_size": 2}} | keys
+    document["baseTimeNanoseconds"] += later_ns
+    for event in document["traceEvents"]:
+        if event["name"].startswith("ProfilerStep#"):
+            event["name"] = f"ProfilerStep#{int(event['name'][13:]) - 1 + first_step}"
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    return saved(document, name)
+
+
+@pytest.mark.parametrize(
+    "other", [{"later_ns": -DAY_NS}, {"later_ns": -60 * 10**9, "host_name": "a"}, {"first_step": 9}]
+)
+def test_a_leftover_rank_does_not_complete_a_job(other):
+    rank(0, "job/0.json", later_ns=1, host_name="a"), rank(1, "job/1.json", **other)
+    report = torchflops.analyze("job")
+    assert "missing rank 1" in report.notes[0] and "another run: job/1.json" in report.notes[1]
+    assert report.summary["steps"]["mfu_pct"] is None
+
+
+def test_of_two_runs_in_nested_folders_the_later_is_taken():
+    for number in (0, 1):
+        rank(number, f"logs/a/profile/{number}.pt.trace.json")
+        rank(number, f"logs/b/profile/{number}.pt.trace.json", later_ns=30 * 10**9)
+    Path("logs/b/events.out.tfevents").touch()
+    report = torchflops.analyze("logs")
+    assert total_flops(report) == 2 * FLOPS and report.summary["complete"]
+    assert [note.split(": ")[1][:6] for note in report.notes] == ["logs/a", "logs/a", "logs/b"]
+    assert torchflops.analyze("logs/**/*.json").notes == report.notes[:2]
+
+
+def test_what_a_folder_holds_beside_its_traces_is_named():
+    rank(0, "job/0.JSON"), rank(1, "job/1.json.bak"), rank(1, "job/old/1.json")
+    assert "Not read: job/1.json.bak, job/old/1.json" in torchflops.analyze("job").notes[1]
+
+
+@pytest.mark.parametrize(
+    "suffix, pack",
+    [("xz", lzma.compress), ("bz2", bz2.compress), ("zst", lambda data: pa.compress(data, "zstd", True))],
+)
+def test_a_packed_trace_is_read_and_a_cut_one_refused(suffix, pack):
+    os.mkdir("runs")
+    Path(f"runs/run.json.{suffix}").write_bytes(pack(TEXT))
+    Path("packed").write_bytes(pack((DATA / "format_v1.parquet").read_bytes()))
+    assert [total_flops(torchflops.analyze(each)) for each in ("runs", "packed")] == [FLOPS] * 2
+    Path("cut").write_bytes(pack(TEXT)[:-200])
+    assert "cut off" in refused("analyze", "cut")
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
+def test_an_archive_is_a_folder(kind):
+    rank(0, "job/deep/0.json"), rank(1, "job/deep/1.json")
+    report = torchflops.analyze(archive := shutil.make_archive("packed", kind, ".", "job"))
+    assert report.by("launch").groupby("rank").flops.sum().tolist() == [FLOPS] * 2 and not report.notes
+    assert total_flops(torchflops.analyze(f"{kind[-3:]}://job/deep/0.json::{archive}")) == FLOPS
+    assert "no such file" in refused("analyze", f"{kind[-3:]}://absent.json::{archive}")
+    Path(archive).write_bytes(b"nothing")
+    assert Path(archive).name in refused("analyze", archive)
+
+
+def test_standard_input_and_an_unknown_scheme():
+    assert run_json("analyze", "-", input=TEXT.decode())["totals"]["flops"] == FLOPS
+    with GEMMS.open("rb") as file:
+        assert run_json("analyze", "-", stdin=file)["totals"]["flops"] == FLOPS
+    for command in ("analyze", "convert"):
+        assert "nowhere" in refused(command, "nowhere://bucket/run.json")
+
+
+def test_null_names_are_refused_with_their_column():
+    frame = pd.read_parquet(DATA / "format_v1.parquet")
+    frame.loc[3, "name"] = None
+    frame.to_parquet("edited.parquet")
+    assert "name has nulls" in refused("analyze", "edited.parquet")
+
+
+def test_outputs_keep_a_log_a_mode_and_a_name_that_is_true():
+    Path("log").write_text("earlier\n")
+    with open("log", "a") as log:
+        for command, status in ("analyze", 0), ("convert", 2):
+            assert subprocess.run([*COMMAND, command, GEMMS, "-o", "/dev/stdout"], stdout=log).returncode == status
+    assert Path("log").read_text().startswith("earlier\nNVIDIA H200")
+    Path("report.json").touch(0o600)
+    run("analyze", GEMMS, "-o", "report.json")
+    assert Path("report.json").stat().st_mode & 0o777 == 0o600
+    assert "name it .parquet" in refused("convert", GEMMS, "-o", "out.csv")
+
+
+def test_a_closed_pipe_keeps_a_gates_verdict_and_a_full_disk_is_named():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(
+        [*COMMAND, "compare", GEMMS, GEMMS, "--max-slowdown", "5"], stdout=writing, stderr=subprocess.PIPE
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*COMMAND, "analyze", GEMMS], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (2, "torchflops: error: cannot write to stdout: No space left on device\n")
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs workers")
+@pytest.mark.parametrize("victim", ["a worker", "the command"])
+def test_workers_and_the_command_end_together(victim):
+    pipes = [f"{number}.json" for number in range(3)]
+    for each in pipes:
+        os.mkfifo(each)  # so the workers wait
+    process = psutil.Popen([*COMMAND, "analyze", *pipes], stderr=subprocess.PIPE, text=True)
+    while len(workers := process.children()) < 2:
+        time.sleep(0.05)
+    (workers[0] if victim == "a worker" else process).terminate()
+    said = process.communicate(timeout=60)[1]  # the workers hold this pipe too
+    assert "Traceback" not in said and ("worker process was killed" in said) == (victim == "a worker")
+
+
+def test_analysis_needs_neither_fork_nor_unixs_modules():
+    code = """
+import multiprocessing, os, signal, sys, numpy, pyarrow.parquet, typer, zoneinfo
+multiprocessing.set_start_method("spawn")
+sys.platform = "darwin"
+sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "termios"]))
+del os.fork, os.sched_getaffinity, signal.SIGHUP, signal.SIGUSR1
+from torchflops.cli.main import app
+for command in "analyze job -o job.html", "convert job/0.json -o run.parquet", "analyze run.parquet":
+    app(command.split(), standalone_mode=False)
+"""
+    rank(0, "job/0.json"), rank(1, "job/1.json")
+    assert "tensor core" in run_python("-c", code).stdout
