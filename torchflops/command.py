@@ -34,10 +34,13 @@ def wait_for_signal(seconds: float | None) -> None:
         held_signals().get(timeout=seconds)
 
 
-def run_command(command: list[str], reach: Callable[[int], None] | None = None, **options: Any) -> int:
+def run_command(
+    command: list[str], reach: Callable[[int], None] | None = None, heard: list[int] | None = None, **options: Any
+) -> int:
     """Its exit status, or minus the signal that ended it. `options` are Popen's.
 
     `reach` is for a tool that would act on the program's signals itself. The tool then gets none, and this all.
+    `heard` gets the signals that came meanwhile.
     """
     received, witness = held_signals(), _witness()
     try:  # MPI and make hand descriptors down
@@ -50,10 +53,12 @@ def run_command(command: list[str], reach: Callable[[int], None] | None = None, 
         received.put(_ENDED)
 
     threading.Thread(target=wait, daemon=True).start()
-    while child.returncode is None:
+    while True:
         with suppress(Empty):
             if (number := received.get(timeout=_POLL_S)) == _ENDED:
                 break
+            if heard is not None:
+                heard.append(number)
             try:
                 witness.wait(_SAME_SIGNAL_S)
                 witness, pass_on = _witness(), reach

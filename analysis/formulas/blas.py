@@ -62,9 +62,9 @@ _COUNTS: dict[str, Callable[[_Routine], Work]] = {
     "gemm gemm3m": _Routine.product,
     "gemm_batch_strided": lambda call: call.product(call.sizes[-1]),
     "gemv": lambda call: call.costs(2, 0, 1),
-    "symv hemv spmv hpmv syr2 her2": lambda call: call.costs(2, 0, 0),
+    "symv hemv spmv hpmv syr2 her2 spr2 hpr2": lambda call: call.costs(2, 0, 0),
     "ger geru gerc": lambda call: call.costs(2, 0, 1),
-    "trmv trsv syr her": lambda call: call.costs(1, 0, 0),
+    "trmv trsv tpmv tpsv syr her spr hpr": lambda call: call.costs(1, 0, 0),
     "symm hemm": lambda call: call.costs(2, 0, 1, call.side),
     "trmm trsm": lambda call: call.costs(1, 0, 1, call.side),
     "syrk herk gemmt": lambda call: call.costs(1, 0, 0, 1),
@@ -73,6 +73,8 @@ _COUNTS: dict[str, Callable[[_Routine], Work]] = {
     "znrm2 cnrm2": lambda call: call.costs(4, 0, category="reduction and norm"),
     "asum": lambda call: call.costs(1, 0, category="reduction and norm"),
     "axpy": lambda call: call.costs(2, 0, category="elementwise"),
+    "axpby": lambda call: call.costs(3, 0, category="elementwise"),
+    "rot": lambda call: call.costs(6, 0, category="elementwise"),
     "scal": lambda call: call.costs(1, 0, category="elementwise"),
     "getrf": lambda call: linalg.lu(call.matrix(0, 1)),
     "potrf sytrf hetrf trtri": lambda call: linalg.cholesky(call.matrix(0, 0)),
@@ -91,17 +93,21 @@ _BY_NAME = {name: count for names, count in _COUNTS.items() for name in names.sp
 
 
 def _logged(call: Call) -> Work:
-    name, threads = call.name.removeprefix(BLAS), plural(call.attributes["threads"], "thread")
+    name, threads = call.name.removeprefix(BLAS), call.attributes["threads"]
     routine = _Routine(_TYPES.get(name[0], "unknown"), call.attributes["arguments"])
     if name.endswith(tuple(_NO_ARITHMETIC)):
         return Work(category="copies")
     count = _BY_NAME.get(name[1:]) if name[0] in _TYPES else None
     work = count(routine) if count else unknown(reasons.NO_FORMULA)
+    if name[1:] in ("potrf", "posv") and routine.sizes[-1]:  # `info`: it stopped part of the way
+        work = unknown(reasons.CALL_FAILED)
     sizes = work.shape or " ".join(
         [*routine.letters, ("x" if count else ",").join(map(str, routine.sizes[: routine.used or None]))]
     )
     return work._replace(
-        shape=f"{sizes} on {threads}", dtype=routine.dtype, precision=PRECISION_OF_DTYPE.get(routine.dtype)
+        shape=sizes + f" on {plural(threads or 0, 'thread')}" * bool(threads),
+        dtype=routine.dtype,
+        precision=PRECISION_OF_DTYPE.get(routine.dtype),
     )
 
 

@@ -11,6 +11,7 @@ GRAPH_ELSEWHERE = "graph captured elsewhere"
 GRAPH_UNMATCHED = "graph replay not matched"
 GRAPH_AS_A_WHOLE = "graph timed as a whole"
 NO_FORMULA = "a routine with no standard count"
+CALL_FAILED = "a call that failed, or that MKL did not time"
 UNDECODED = "code that could not be decoded"
 COUNTERS_LACKING = "the counters miss some of its arithmetic"
 UNKNOWN_OPERATOR = "unknown operator"
@@ -38,6 +39,7 @@ REMEDIES = {
     ),
     GRAPH_AS_A_WHOLE: "give nsys --cuda-graph-trace=node, and let it see the capture",
     NO_FORMULA: "measure it with `torchflops count --device cpu`",
+    CALL_FAILED: "see whether the program reports an error; `torchflops count --device cpu` counts what ran",
     UNDECODED: "it was made at run time; switch the library's JIT off, or count on a machine with perf's FLOP events",
     COUNTERS_LACKING: "`torchflops count` asks for all that we know; 4-bit and 1-bit integers are not counted",
     GRAPH_ELSEWHERE: "give a trace of its capture with --capture, or let the capture happen under `torchflops record`",

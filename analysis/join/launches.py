@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchflops.analysis.devices.hardware import Hardware, device_of
+from torchflops.analysis.formulas import reasons
 from torchflops.analysis.formulas.registry import Formulas
 from torchflops.analysis.formulas.work import Work
 from torchflops.analysis.join import amounts
@@ -32,12 +33,14 @@ from torchflops.analysis.join.tables import Launches, Links
 from torchflops.analysis.join.verdicts import judge, traits_of, with_counters
 from torchflops.analysis.join.waits import Waits, host_waits
 from torchflops.analysis.join.works import works
-from torchflops.columns import NONE, Array, Coded, Groups, apply
+from torchflops.columns import NONE, Array, Coded, Groups, apply, indices
+from torchflops.markers import BLAS
 from torchflops.trace import Trace
 from torchflops.trace.events import DEVICE_CATEGORIES, Events
 from torchflops.trace.spans import Spans
 
 _COPIED = ("start_ns", "duration_ns", "stream", "correlation", "grid", "bytes")
+_BEYOND_ANY_CPU = 50_000  # FLOP a nanosecond
 _WorkAt = Callable[[Array], Coded[Work]]
 """Of an operator for each launch."""
 
@@ -103,7 +106,7 @@ def _judged(trace: Trace, table: Launches) -> Launches:
     carrying = carriers(calls, traits, table.kind.isin("memcpy", "memset"), declared)
     # Shapes do not change a verdict, so thousands of them need not each be judged.
     essentials = table.work.map(Work.without_sizes).distinct()
-    verdict = apply(judge, table.kind, traits, table.op, essentials, table.obstacle, carrying, table.device)
+    verdict = apply(judge, table.kind, traits, table.op, essentials, _obstacles(table), carrying, table.device)
     counters = readings(trace, table.event)
     verdict = apply(with_counters, verdict, counters, table.operator != NONE)
     table = table.assign(**_fields(verdict, "category", "unit", "precision", "basis", "reason"))
@@ -119,6 +122,14 @@ def _judged(trace: Trace, table: Launches) -> Launches:
         calls=leader == position,
         launches=np.ones(len(table), np.int64),
     )
+
+
+def _obstacles(table: Launches) -> Coded[str | None]:
+    """MKL logs a call that it rejected like any other. Only its time shows that."""
+    rows = indices(table.op.test(lambda op: op and op.startswith(BLAS)))
+    flops = table.work[rows].map(lambda work: work.flops).array(float)
+    rows = rows[flops > _BEYOND_ANY_CPU * table.duration_ns[rows]]
+    return table.obstacle.replace(rows, Coded.full(len(rows), reasons.CALL_FAILED))
 
 
 def _placed(

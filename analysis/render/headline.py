@@ -31,8 +31,13 @@ def headline(summary: Summary) -> Iterator[Line]:
         yield Line(_job(job), "Job")
 
 
+def _bound(summary: Summary, basis: str | None) -> str:
+    """A sum that lacks some work and overstates other work is no bound."""
+    return "roughly " if basis == "unknown" and summary["coverage"]["upper_bound_pct"] else _WORDS.get(basis, "")
+
+
 def _rate_of_run(summary: Summary) -> str:
-    totals, bound = summary["totals"], _WORDS.get(summary["totals"]["flops_basis"], "")
+    totals, bound = summary["totals"], _bound(summary, summary["totals"]["flops_basis"])
     flops = "unknown FLOPs" if totals["flops"] is None else f"{bound}{scaled(totals['flops'])}FLOP"
     if totals["wall_tflops"]:
         base = "of wall time" if totals["time_base"] == "profiled" else "without the profiler"
@@ -48,7 +53,7 @@ def step_lines(summary: Summary) -> Iterator[Line]:
     for step in (stages := summary["stages"]):
         own_us, stage = step["unprofiled_step_us"] or step["step_us"], step["stage"] or "other" * (len(stages) > 1)
         if step["model_tflops"]:
-            bound = _WORDS.get(step["flops_basis"], "")
+            bound = _bound(summary, step["flops_basis"])
             rate = flop_rate(step["model_tflops"]) + " over all devices" * (step["devices"] > 1)
             work, kind = f"{scaled(step['model_flops'] or 0)}FLOP", f"{stage} step".strip()
             length = time(own_us) + " under the profiler" * (not step["unprofiled_step_us"])

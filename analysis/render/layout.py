@@ -32,7 +32,7 @@ def report_blocks(results: Results, with_findings: bool = True) -> list[Block]:
         blocks += [*bench_blocks(summary["bench"], summary["precision"]), *_missing_peaks(summary)]
     else:
         blocks += [*headline(summary), *_caveats(summary), *_missing_peaks(summary), *_state(summary, results.observed)]
-        blocks += [*_precision_table(summary), *_time_table(summary)]
+        blocks += [*_precision_table(summary, results.observed), *_time_table(summary)]
     return [*blocks, *_finding_lines(summary["findings"] * with_findings)]
 
 
@@ -85,7 +85,7 @@ def _heading(summary: Summary) -> str:
     )
 
 
-def _precision_table(summary: Summary) -> Iterator[Block]:
+def _precision_table(summary: Summary, observed: Observed) -> Iterator[Block]:
     rows = [
         row
         for row in summary["precision"]
@@ -95,7 +95,7 @@ def _precision_table(summary: Summary) -> Iterator[Block]:
         yield Line(
             "No arithmetic could be counted."
             if summary["totals"]["flops"] is None
-            else "torch ran no products, convolutions or other counted arithmetic."
+            else f"{'torch' if observed.torch else 'It'} ran no products, convolutions or other counted arithmetic."
         )
         return
     yield Line("Arithmetic kernels alone, each against the peak of its own precision", style="heading")

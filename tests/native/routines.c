@@ -42,6 +42,11 @@ int main(int argc, char** argv) {
     dgeqrf_(&n, &half, a, &n, b, c, &room, &info);
   }
   if (strstr(asked, "dsyev")) dsyev_("V", "L", &n, a, &n, b, c, &room, &info, 1L, 1L);
+  if (strstr(asked, "rejected")) {
+    int huge = 50000;
+    dgemm_("N", "N", &huge, &huge, &huge, one, a, &step, b, &step, zero, c, &step);
+    dgetrf_(&n, &n, a, &step, c, &info);
+  }
   if (strstr(asked, "jit")) made_at_run_time();
   if (strstr(asked, "avx512") && getenv("LD_PRELOAD")) __asm__(".byte 0x62, 0xf1, 0xfd, 0x48, 0x58, 0xc0");
   puts("done");

@@ -72,7 +72,7 @@ def test_a_routine_is_counted_with_its_worker_threads(openblas):
 
 @needs_valgrind
 def test_mkl_is_counted_and_piped_input_and_the_status_are_kept(mkl):
-    _, report = counted("--", mkl, "dgemm", 0, 5, input="200", status=5)
+    _, report = counted("--routine", "dgemm", "--", mkl, "dgemm dgetrf", 0, 5, input="200", status=5)
     assert total_flops(report) == pytest.approx(2 * 200**3, rel=0.01)
 
 
@@ -81,6 +81,14 @@ def test_code_that_cannot_be_decoded_gives_a_bound_or_a_refusal(openblas):
     done, report = counted("--", openblas, "dgemm jit", 256)
     assert report.summary["totals"]["flops_basis"] == "unknown" and "at least" in done.stdout
     assert "AVX-512" in run("count", "--device", "cpu", "--", openblas, "avx512", 8, status=2).stderr
+
+
+@needs_valgrind
+def test_a_second_run_that_does_other_work_is_refused():
+    restarting = "import os; os.path.exists('done') or [open('done', 'w'), sum(range(3 * 10**8))]"
+    assert (
+        "far too soon" in run("count", "--device", "cpu", "--", sys.executable, "-S", "-c", restarting, status=2).stderr
+    )
 
 
 def test_a_missing_tool_or_a_stray_option_gets_its_remedy():
@@ -112,9 +120,10 @@ def natively(*arguments, **options):
     return run("record", "--native", "--device", "cpu", *arguments, **options)
 
 
-def test_mkls_calls_get_their_standard_counts_and_a_query_is_no_work(mkl):
+@pytest.mark.parametrize("setting", [{"MKL_NUM_THREADS": "1"}, {"MKL_THREADING_LAYER": "SEQUENTIAL"}])
+def test_mkls_calls_get_their_standard_counts_and_a_query_is_no_work(mkl, setting):
     asked = "dgemm sgemm zgemm dsyrk dtrsm daxpy dgetrf dgeqrf dsyev"
-    done = natively("-o", "run.parquet", "--", mkl, asked, 60, 3, status=3, env=os.environ | {"MKL_NUM_THREADS": "1"})
+    done = natively("-o", "run.parquet", "--", mkl, asked, 60, 3, status=3, env=os.environ | setting)
     report, n, half = torchflops.analyze("run.parquet"), 60, 30
     assert done.stdout == "done\n"
     assert {name.removeprefix("blas::"): flops for name, flops in flops_by(report, "op").items()} == {
@@ -135,6 +144,11 @@ def test_mkls_calls_get_their_standard_counts_and_a_query_is_no_work(mkl):
 def test_each_rank_records_its_own_calls(mkl):
     natively("-o", "job/", "--", mkl, "dgemm", 64, before=MPIRUN)
     assert torchflops.analyze("job").by("rank").flops.tolist() == [2 * 64**3] * 2
+
+
+def test_a_call_that_mkl_rejects_has_no_flops(mkl):
+    natively("-o", "run.parquet", "--", mkl, "dgemm rejected", 64)
+    assert total_flops(torchflops.analyze("run.parquet")) == 2 * 64**3
 
 
 def test_another_blas_points_to_count(openblas):

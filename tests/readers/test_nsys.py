@@ -66,6 +66,15 @@ def test_the_file_is_only_read_and_its_environment_stays_in_it():
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 
+def test_an_older_export_may_lack_columns():
+    older = changed(
+        export("ranges", "older.sqlite"),
+        *(f"ALTER TABLE {each}" for each in ("TARGET_INFO_GPU DROP smCount", "NVTX_EVENTS DROP textId")),
+    )
+    assert "roughly" in repr(report := torchflops.analyze(older))
+    assert report.summary["totals"]["flops"] == torchflops.analyze(export("ranges")).summary["totals"]["flops"]
+
+
 def test_what_is_no_export_is_refused_with_its_cause():
     assert "not an export of Nsight Systems" in refused("analyze", changed("other.sqlite", "CREATE TABLE t (x)"))
     Path("cut.sqlite").write_bytes(export("ranges").read_bytes()[:50_000])

@@ -10,7 +10,7 @@ from torchflops.columns import Coded
 from torchflops.markers import BLAS
 from torchflops.trace.events import Events, event_table, to_attributes
 
-_CALL = re.compile(r"MKL_VERBOSE (\w+)\((.*)\) ([\d.]+)(ns|us|ms|s) .*NThr:(\d+)")
+_CALL = re.compile(r"MKL_VERBOSE (\w+)\((.*)\) ([\d.]+)(ns|us|ms|s) (?:.*NThr:(\d+))?")
 _ADDRESS = re.compile(r"0x\w+,?|\(nil\),?")
 _NANOSECONDS = {"ns": 1, "us": 1e3, "ms": 1e6, "s": 1e9}
 _HAS_INCREMENTS = re.compile(
@@ -20,12 +20,14 @@ _HAS_INCREMENTS = re.compile(
 
 def calls_in(log: Iterable[str], start_ns: int) -> tuple[Events, int | None]:
     """With the most threads that any had. The log tells no start, so they are laid end to end."""
-    calls, durations, most = [], [], 0
-    for found in filter(None, map(_CALL.match, log)):
-        if call := _described(found[1].lower(), _ADDRESS.sub("", found[2]), threads := int(found[5])):
+    calls, durations, most, usual = [], [], 0, None
+    for line in log:
+        if not (found := _CALL.match(line)):
+            usual = 1 if line.rstrip().endswith(" sequential") else usual  # only OpenMP's calls tell their threads
+        elif call := _described(found[1].lower(), _ADDRESS.sub("", found[2]), threads := int(found[5] or 0) or usual):
             calls.append(call)
             durations.append(max(round(float(found[3]) * _NANOSECONDS[found[4]]), 1))
-            most = max(most, threads)
+            most = max(most, threads or 0)
     described, lengths = Coded.of(calls), np.array(durations, np.int64)
     events = event_table(
         len(calls),
@@ -41,9 +43,9 @@ def calls_in(log: Iterable[str], start_ns: int) -> tuple[Events, int | None]:
 
 
 @cache
-def _described(routine: str, text: str, threads: int) -> tuple[str, str | None] | None:
-    """Nothing for a call that only asks how much workspace it needs, which LAPACK's -1 does."""
+def _described(routine: str, text: str, threads: int | None) -> tuple[str, str | None] | None:
+    """Nothing for a call that asks for its workspace's size, by -1, or that LAPACK rejects, by a negative `info`."""
     arguments = [int(each) if re.fullmatch(r"-?\d+", each) else each for each in text.split(",") if each]
-    if -1 in arguments and not _HAS_INCREMENTS.match(routine):
+    if (-1 in arguments or text.rpartition(",")[2].startswith("-")) and not _HAS_INCREMENTS.match(routine):
         return None
     return BLAS + routine, to_attributes({"arguments": arguments, "threads": threads})

@@ -26,6 +26,7 @@ _NSYS_OPTIONS = (
 )
 # nsys would mix its own lines into the program's output, and keep a copy of it.
 _WITH_OUR_STREAMS = 'echo $$ >"$0"; exec 0<&{0} 1>&{1} 2>&{2} {0}<&- {1}>&- {2}>&-; exec "$@"'
+_LOGGING_S = 15e-6
 _FROM_MKL = Observed(kernels=True, host_work=True, shapes=True, wall_time=False, torch=False)
 
 
@@ -46,6 +47,8 @@ def record_natively(command: list[str], nsys: str | None) -> tuple[list[Trace], 
     if not traces:
         share = f"MKL's calls took {int(calls.duration_ns.sum()) / 1e9:.3g} s"
         note = f"{share}{f' of the run, which took {seconds:.3g} s' * (not nsys)}. Arithmetic outside MKL is not seen."
+        if (logging_s := _LOGGING_S * len(calls)) > seconds / 20:
+            note += f" Logging {len(calls):,} calls added about {logging_s:.2g} s between them."
         traces = [Trace(calls[:0], Metadata(source="native", observed=_FROM_MKL, notes=[note]))]
     first = traces[0]
     metadata = replace(first.metadata, cpu=cpu_name(), cpu_threads=threads)

@@ -3,15 +3,11 @@
 import os
 import platform
 import re
+import resource
 import shutil
-import subprocess
-import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
 
-from torchflops.command import run_command
 from torchflops.counting.cpu.counts import Counts
 from torchflops.errors import TorchflopsError
 
@@ -26,92 +22,94 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0", "OPENBLAS_TH
 _ILLEGAL = re.compile(r"unhandled instruction bytes: (0x\w+)")
 _NEGLIGIBLE, _TOO_MUCH = 1e-3, 0.5  # of the instructions; linkers' stubs belong to no file either
 _NEVER_MATTERS = 100_000
+_LARGEST_STACK = 2**32
 
 
-def check_available() -> None:
-    if platform.machine() != "x86_64":
-        raise TorchflopsError("counting on a CPU needs perf's FLOP events, or an x86-64 processor and valgrind")
-    if not shutil.which("valgrind"):
-        raise TorchflopsError(
-            "counting on this CPU needs valgrind. Install it with `conda install -c conda-forge valgrind`, whose "
-            "version is far quicker than older ones, or with `apt install valgrind`. Outside a virtual machine, perf "
-            "(`apt install linux-perf`) may count at full speed instead."
-        )
+class Callgrind:
+    """One run, whose files go into a folder."""
+
+    def __init__(self, folder: Path, routine: str | None) -> None:
+        if platform.machine() != "x86_64":
+            raise TorchflopsError("counting on a CPU needs perf's FLOP events, or an x86-64 processor and valgrind")
+        if not shutil.which("valgrind"):
+            raise TorchflopsError(
+                "counting on this CPU needs valgrind. Install it with `conda install -c conda-forge valgrind`, whose "
+                "version is far quicker than older ones, or with `apt install valgrind`. Outside a virtual machine, "
+                "perf (`apt install linux-perf`) may count at full speed instead."
+            )
+        self._folder, self._routine = folder, routine
+        # Fortran's symbols end in an underscore. Of MKL's aliases, callgrind knows the one in capitals.
+        stem = (routine or "").removesuffix("_")
+        self._stems = list(dict.fromkeys((stem, stem.upper() if stem.isalnum() else stem))) if routine else []
+        self._symbols = {each + ending for each in self._stems for ending in ("", "_")}
+        self._executed, self._functions = defaultdict[str, Counter[int]](Counter), set[str]()
+        self.environment = _NO_SPINNING | os.environ
+
+    def around(self, command: list[str]) -> list[str]:
+        # Where one name begins another, callgrind loses the first option for the shorter. So that one comes twice.
+        order = ("before", "_"), ("after", "_"), ("before", ""), ("after", ""), ("before", "")
+        dumps = [f"--dump-{when}={stem}{ending}" for stem in self._stems for when, ending in order]
+        stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+        return [
+            *("valgrind", *_OPTIONS, *([*dumps, "--combine-dumps=yes"] if dumps else _BEFORE_A_CHILD)),
+            f"--main-stacksize={stack if 0 < stack < _LARGEST_STACK else _LARGEST_STACK}",
+            *(f"--callgrind-out-file={self._folder}/counts.%p", f"--log-file={self._folder}/log.%p", *command),
+        ]
+
+    def counts(self) -> Counts:
+        said = "".join(log.read_text(errors="replace") for log in self._folder.glob("log.*"))
+        if illegal := _ILLEGAL.search(said):
+            raise TorchflopsError(
+                f"the program uses {'AVX-512' if illegal[1] == '0x62' else 'an instruction'} that valgrind cannot run. "
+                "Build it without -march=native, as with -march=x86-64-v3, or count where perf has FLOP events."
+            )
+        files = list(self._folder.glob("counts.*"))
+        if not self._routine and files[1:] and all(each.name.count(".") == 1 for each in files):
+            raise TorchflopsError("the program forks and has no symbols, so work would count twice; do not strip it")
+        for each in files:
+            self._read(each)
+        if not self._executed and self._routine:
+            alike = sorted((name for name in self._functions if self._stems[0].lower() in name.lower()), key=len)[:5]
+            hint = f"it ran {', '.join(map(repr, alike))}" if alike else "an inlined or stripped one has no name"
+            raise TorchflopsError(f"the program ran no routine named {self._routine}; {hint}")
+        if not self._executed:
+            raise TorchflopsError(f"valgrind counted nothing: {' '.join(said.split())[-300:]}")
+        return _decoded(self._executed)
+
+    def _read(self, path: Path) -> None:
+        """A dump holds all threads' counts since the last, so those inside the routine include its workers'."""
+        file, is_a_call, depth, is_wanted = "???", False, 0, True
+        with path.open(errors="surrogateescape") as lines:
+            for line in lines:
+                if line.startswith("0x"):
+                    if is_wanted and not is_a_call:  # the line after `calls=` has the cost of all that the call did
+                        address, times = line.split()
+                        self._executed[file][int(address, 16)] += int(times)
+                elif line.startswith("ob="):
+                    file = line[3:-1]
+                elif line.startswith("fn="):
+                    self._functions.add(line[3:-1])
+                elif line.startswith("desc: Trigger: "):
+                    is_wanted = depth > 0 or not self._routine
+                    depth += (line[:-1].partition("=")[2] in self._symbols) * (1 if "--dump-before" in line else -1)
+                is_a_call = line.startswith("calls=")
+        if depth:
+            raise TorchflopsError(f"callgrind lost track of {self._routine}, as when that forks; leave --routine out")
 
 
-def count(command: list[str], routine: str | None, stdin: IO[bytes] | None) -> tuple[Counts, int]:
-    """With the exit status. A Fortran routine's symbol ends in an underscore."""
+def _decoded(executed: dict[str, Counter[int]]) -> Counts:
     from torchflops.counting.cpu.instructions import flops_in
 
-    symbols = [routine, f"{routine}_"] if routine else []
-    with tempfile.TemporaryDirectory(prefix="torchflops-") as name:
-        options = _around(routine) if routine else [*_BEFORE_A_CHILD]
-        options += [f"--callgrind-out-file={name}/counts.%p", f"--log-file={name}/log.%p"]
-        quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        status = run_command(
-            ["valgrind", *_OPTIONS, *options, *command], env=_NO_SPINNING | os.environ, stdin=stdin, **quiet
-        )
-        said = "".join(log.read_text(errors="replace") for log in Path(name).glob("log.*"))
-        if illegal := _ILLEGAL.search(said):
-            kind = "AVX-512" if illegal[1] == "0x62" else "an instruction"
-            raise TorchflopsError(
-                f"the program uses {kind} that valgrind cannot run. Build it without -march=native, as with "
-                "-march=x86-64-v3, or count on a machine with perf's FLOP events."
-            )
-        executed = defaultdict[str, Counter[int]](Counter)
-        for part in _parts(Path(name), symbols):
-            _add(part, executed)
-    if not executed:
-        raise TorchflopsError(
-            f"the program ran no routine named {routine}; `nm -C` lists names, but not inlined ones"
-            if routine
-            else f"valgrind counted nothing: {' '.join(said.split())[-300:]}"
-        )
     counts, undecoded = Counts(Counter()), 0
     for file, addresses in executed.items():
         flops = flops_in(file, addresses)
         counts.flops.update(flops)
         undecoded += addresses.total() * (flops is None)
-    share = undecoded / sum(each.total() for each in executed.values())
-    if share > _TOO_MUCH and undecoded > _NEVER_MATTERS:
+    share = undecoded / sum(each.total() for each in executed.values()) * (undecoded > _NEVER_MATTERS)
+    if share > _TOO_MUCH:
         raise TorchflopsError(
-            f"{share:.0%} of the instructions were in code made at run time, as by Julia, Numba or oneDNN, which "
-            "cannot be decoded. Count on a machine with perf's FLOP events."
+            f"{share:.0%} of the instructions cannot be decoded: they were made at run time, as by Julia or Numba, or "
+            "their file is gone. Count on a machine with perf's FLOP events."
         )
-    counts.undecoded_share = share * (share > _NEGLIGIBLE and undecoded > _NEVER_MATTERS)
-    return counts, status
-
-
-def _around(routine: str) -> list[str]:
-    """Where one name begins another, callgrind loses the first option for the shorter. So that one comes twice."""
-    order = ("before", "_"), ("after", "_"), ("before", ""), ("after", ""), ("before", "")
-    return [f"--dump-{when}={routine}{ending}" for when, ending in order]
-
-
-def _parts(folder: Path, symbols: list[str]) -> Iterator[list[str]]:
-    """A dump holds all threads' counts since the last, so those inside the routine include its workers'."""
-    for last in (path for path in folder.glob("counts.*") if path.name.count(".") == 1):
-        depth, earlier = 0, sorted(folder.glob(f"{last.name}.*"), key=lambda path: int(path.suffix[1:]))
-        for path in (*earlier, last):
-            lines = path.read_text(errors="surrogateescape").splitlines()
-            if depth > 0 or not symbols:
-                yield lines
-            trigger = next((line for line in lines if line.startswith("desc: Trigger: ")), "")
-            if trigger.partition("=")[2] in symbols:
-                depth += 1 if "--dump-before" in trigger else -1
-        if depth:
-            raise TorchflopsError(
-                f"callgrind lost track of {symbols[0]}, as it does if that forks; count without --routine"
-            )
-
-
-def _add(lines: list[str], executed: defaultdict[str, Counter[int]]) -> None:
-    """The line after `calls=` has the cost of all that the call did."""
-    file, is_a_call = "???", False
-    for line in lines:
-        if line.startswith("0x") and not is_a_call:
-            address, times = line.split()
-            executed[file][int(address, 16)] += int(times)
-        elif line.startswith("ob="):
-            file = line[3:]
-        is_a_call = line.startswith("calls=")
+    counts.undecoded_share = share * (share > _NEGLIGIBLE)
+    return counts

@@ -36,6 +36,11 @@ class Database:
         """An export has only the tables that it has rows for."""
         return self.rows(f"SELECT {columns} FROM {table} WHERE {where}") if table in self.tables else []
 
+    def optional(self, table: str, *names: str) -> list[str]:
+        """Each column's name, or NULL if this version of nsys has none."""
+        present = {row[1] for row in self.rows(f"PRAGMA table_info({table})")}
+        return [name if name in present else "NULL" for name in names]
+
     def numbers(self, table: str, **columns: str) -> Table:
         """As one text for each column, which is several times quicker than a tuple for each row. Null is -1."""
         texts = self.rows_of(table, ",".join(f"group_concat(ifnull({each}, -1))" for each in columns.values()))

@@ -18,7 +18,9 @@ _OPERATOR = re.compile(r"[a-z_]\w*::|triton_\w+$")
 
 
 def ranges(database: Database) -> Events:
-    text = "ifnull(text, (SELECT value FROM StringIds WHERE id = textId))"
+    text = "ifnull(text, (SELECT value FROM StringIds WHERE id = {}))".format(
+        *database.optional("NVTX_EVENTS", "textId")
+    )
     rows = database.rows_of("NVTX_EVENTS", f"start, end, globalTid, {text}", _IS_A_RANGE)
     *numbers, texts = zip(*rows, strict=True) if rows else [()] * 4
     start, end, thread = (np.array([each or 0 for each in column], np.int64) for column in numbers)

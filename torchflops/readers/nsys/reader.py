@@ -116,7 +116,8 @@ def _metadata(database: Database, events: Events, process: int) -> Metadata:
 
 def _gpus(database: Database, pid: int) -> list[Gpu]:
     """A process numbers the GPUs that it may see in its own way."""
-    columns = "id, name, computeMajor || '.' || computeMinor, smCount, totalMemory"
+    details = database.optional("TARGET_INFO_GPU", "computeMajor", "computeMinor", "smCount", "totalMemory")
+    columns = "id, ifnull(name, ''), {} || '.' || {}, {}, {}".format(*details)
     gpus = {number: rest for number, *rest in database.rows_of("TARGET_INFO_GPU", columns)}
     seen = dict(database.rows_of("TARGET_INFO_CUDA_DEVICE", "cudaId, gpuId", f"pid = {pid}"))
     return [Gpu(index, *gpus[each]) for index, each in (seen or {each: each for each in gpus}).items() if each in gpus]
