@@ -67,16 +67,24 @@ def why_not(case: BenchCase) -> str | None:
     return None
 
 
+def _set_precision(undo: ExitStack, on_cpu: bool, tf32: bool) -> None:
+    """torch's newer API can be read and restored whichever of the two the user used, so it comes first."""
+    if not hasattr(torch.backends.mkldnn, "matmul"):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        return
+    backend: Any = torch.backends.mkldnn.matmul if on_cpu else torch.backends.cuda.matmul
+    previous = backend.fp32_precision
+    backend.fp32_precision = "none"  # reads as what it would inherit
+    undo.callback(setattr, backend, "fp32_precision", "none" if backend.fp32_precision == previous else previous)
+    backend.fp32_precision = "tf32" if tf32 else "ieee"
+
+
 @contextmanager
 def settings(case: BenchCase) -> Iterator[None]:
-    """Only torch's newer precision API is touched: it can be read and restored whichever of the two the user used."""
     with ExitStack() as undo:
         on_cpu = case.device == "cpu"
-        backend: Any = torch.backends.mkldnn.matmul if on_cpu else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-        previous = backend.fp32_precision
-        backend.fp32_precision = "none"  # reads as what it would inherit
-        undo.callback(setattr, backend, "fp32_precision", "none" if backend.fp32_precision == previous else previous)
-        backend.fp32_precision = "tf32" if case.precision == "tf32" else "ieee"
+        _set_precision(undo, on_cpu, case.precision == "tf32")
         if case.threads:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(case.threads)

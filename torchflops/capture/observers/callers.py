@@ -49,7 +49,7 @@ class Callers:
             return
         self._in_pass = True
         self._threads.add(get_ident())
-        if (kind := (id(model), model.training, torch.is_grad_enabled())) not in self._models:
+        if (kind := (id(model), getattr(model, "training", None), torch.is_grad_enabled())) not in self._models:
             self._models.add(kind)
             self._learning = True
             self._wake()

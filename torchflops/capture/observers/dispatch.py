@@ -21,6 +21,7 @@ _KEY = "BackendSelect"
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _wrappers: dict[str, list[Wrapper]] = {}
 _libraries: dict[str, Any] = {}
+_current: dict[str, Kernel] = {}
 # Another thread may be inside one of our kernels when they are removed.
 _kept_alive = deque[object](maxlen=4096)
 
@@ -44,7 +45,8 @@ def later_keys() -> Any:
 def can_take(name: str) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return torch._C._dispatch_has_kernel(name) and not (
-        (has_kernel(name, _KEY) and not _wrappers.get(name)) or has_kernel(name, "CompositeImplicitAutograd")
+        (has_kernel(name, _KEY) and not (_wrappers.get(name) or name in _current))
+        or has_kernel(name, "CompositeImplicitAutograd")
     )
 
 
@@ -71,14 +73,24 @@ def _register(name: str, wrappers: list[Wrapper]) -> None:
     if name not in _libraries:
         # torch.library would remove the kernels at exit, before the program's early exit handlers have run.
         _libraries[name] = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
-    _libraries[name].reset()
-    _wrappers[name] = wrappers
-    if wrappers:
-        kernel = _redispatch(handle_of(name))
-        for wrap in wrappers:
-            kernel = wrap(kernel)
-        _libraries[name].impl(name, _KEY, kernel, True)
-        _kept_alive.append(torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, _KEY))
+    _wrappers[name], kernel = wrappers, _redispatch(handle_of(name))
+    for wrap in wrappers or [_only_passing]:
+        kernel = wrap(kernel)
+    if keep := getattr(torch._C, "_dispatch_get_computed_kernel_for_dispatch_key", None):
+        _libraries[name].reset()
+        if wrappers:
+            _libraries[name].impl(name, _KEY, kernel, True)
+            _kept_alive.append(keep(name, _KEY))
+    else:  # in older torch a kernel cannot be removed safely, so one stays, and calls the current one
+        is_new, _current[name] = name not in _current, kernel
+        if is_new:
+            _libraries[name].impl(
+                name, _KEY, never_compiled(lambda *args, **kwargs: _current[name](*args, **kwargs)), True
+            )
+
+
+def _only_passing(proceed: Kernel) -> Kernel:
+    return lambda keys, /, *args, **kwargs: proceed(keys & later_keys(), *args, **kwargs)
 
 
 def _redispatch(handle: Any) -> Kernel:
