@@ -52,6 +52,11 @@ def test_of_two_runs_in_nested_folders_the_later_is_taken():
     assert torchflops.analyze("logs/**/*.json").notes == report.notes[:2]
 
 
+def test_a_configuration_at_the_top_does_not_hide_the_traces_below():
+    rank(0, "out/profile/0.json"), rank(1, "out/profile/1.json"), saved({"layers": 2}, "out/config.json")
+    assert total_flops(torchflops.analyze("out")) == 2 * FLOPS
+
+
 def test_what_a_folder_holds_beside_its_traces_is_named():
     rank(0, "job/0.JSON"), rank(1, "job/1.json.bak"), rank(1, "job/old/1.json")
     assert "Not read: job/1.json.bak, job/old/1.json" in torchflops.analyze("job").notes[1]

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,11 +10,12 @@ from torchflops.errors import TorchflopsError, plural
 from torchflops.files import StrPath
 from torchflops.readers.formats import FORMATS
 from torchflops.readers.opened import COMPRESSED_SUFFIXES, check_expansion
-from torchflops.readers.opening import file_system, is_url
+from torchflops.readers.opening import file_system, is_url, opening
 
 _PLAIN = tuple(suffix for each in FORMATS for suffix in each.suffixes)
 _SUFFIXES = tuple(suffix + packed for suffix in _PLAIN for packed in ("", *COMPRESSED_SUFFIXES))
 _ARCHIVES = {".zip": "zip", ".tgz": "tar"} | {f".tar{packed}": "tar" for packed in ("", *COMPRESSED_SUFFIXES)}
+_IN_A_TRACE = re.compile(rb'^(PAR1|SQLite|NVIDIA)|"(traceEvents|schemaVersion|deviceProperties|ph)"')
 _NAMED = 5
 
 
@@ -48,12 +50,32 @@ def _traces_among(names: list[str], source: str) -> list[str]:
     """A folder's own traces come before those of the folders in it, and an export before its report."""
     if not (traces := list(filter(has_a_traces_name, names))):
         raise TorchflopsError(f"no trace ({', '.join(_PLAIN)}) found in {source}")
-    if os.path.isdir(source):
-        traces = [
-            each for each in traces if not is_url(each) and os.path.samefile(os.path.dirname(each), source)
-        ] or traces
+    if len(own := at_the_top(traces, source)) < len(traces) and any(map(looks_like_a_trace, own)):
+        traces = own
     exported = {name.removesuffix(".sqlite") + ".nsys-rep" for name in traces if name.endswith(".sqlite")}
     return [name for name in traces if name not in exported]
+
+
+def at_the_top(names: list[str], source: str) -> list[str]:
+    """Of a local folder's files, those that are in no folder or archive below it."""
+    if not os.path.isdir(source):
+        return names
+    return [each for each in names if not is_url(each) and os.path.samefile(os.path.dirname(each), source)]
+
+
+def looks_like_a_trace(name: str) -> bool:
+    """A training run's folder holds other JSON too."""
+    return has_a_traces_name(name) and bool(_IN_A_TRACE.search(start_of(name)))
+
+
+def start_of(name: str) -> bytes:
+    if not (is_url(name) or os.path.isfile(name)):  # a pipe can be read only once
+        return b""
+    try:
+        with opening(name) as opened:
+            return opened.start
+    except TorchflopsError:  # whoever reads it will say why
+        return b""
 
 
 def contents(source: str) -> list[str] | None:

@@ -2,17 +2,15 @@
 
 import glob
 import os
-import re
 from collections.abc import Sequence
 
 from torchflops.errors import TorchflopsError
 from torchflops.files import StrPath
-from torchflops.readers.listing import contents, has_a_traces_name, named
+from torchflops.readers.listing import at_the_top, contents, has_a_traces_name, looks_like_a_trace, named, start_of
 from torchflops.readers.meter_header import header_of
-from torchflops.readers.opening import is_url, opening
+from torchflops.readers.opening import is_url
 
 _SUFFIXES = (".csv", ".csv.gz")
-_IN_A_TRACE = re.compile(rb'^PAR1|"(traceEvents|schemaVersion|deviceProperties|ph)"')
 
 
 def meter_files(sources: StrPath | Sequence[StrPath]) -> list[str]:
@@ -20,7 +18,7 @@ def meter_files(sources: StrPath | Sequence[StrPath]) -> list[str]:
     found = {source: _in(source) for source in named(sources)}
     files = list(dict.fromkeys(file for each in found.values() for file in each))
     if files and (others := [source for source, each in found.items() if not each and not _is_empty(source)]):
-        why = "is not: analyse them one at a time" if _start(others[0]) or contents(others[0]) else "cannot be read"
+        why = "is not: analyse them one at a time" if start_of(others[0]) or contents(others[0]) else "cannot be read"
         raise TorchflopsError(f"{files[0]} is a meter's file, and {others[0]} {why}")
     return files
 
@@ -37,27 +35,15 @@ def _in(source: str) -> list[str]:
         return []
     if (names := contents(source)) is None:
         return [source] * _is_meters(source) if is_url(source) or os.path.exists(source) else ranks_beside(source)
+    names = at_the_top(names, source)
     files = [name for name in names if name.endswith(_SUFFIXES) and _is_meters(name)]
-    # Traces come first, but a training run's folder holds other JSON too.
-    return (
-        [] if files and any(has_a_traces_name(name) and _IN_A_TRACE.search(_start(name)) for name in names) else files
-    )
+    return [] if files and any(map(looks_like_a_trace, names)) else files
 
 
 def _is_meters(name: str) -> bool:
-    return header_of(_start(name)) is not None
+    return header_of(start_of(name)) is not None
 
 
 def _is_empty(name: str) -> bool:
     """As a rank leaves its file, if it is killed at once."""
     return os.path.isfile(name) and not os.path.getsize(name)
-
-
-def _start(name: str) -> bytes:
-    if not (is_url(name) or os.path.isfile(name)):  # a pipe can be read only once
-        return b""
-    try:
-        with opening(name) as opened:
-            return opened.start
-    except TorchflopsError:  # whoever reads it will say why
-        return b""
