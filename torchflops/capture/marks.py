@@ -10,4 +10,5 @@ from torchflops import markers
 def mark(category: str, name: str = "", /, **attributes: object) -> AbstractContextManager[object]:
     if not torch.autograd.profiler._is_profiler_enabled:
         return nullcontext()
-    return torch._C._profiler._RecordFunctionFast(markers.encode(category, name, **attributes))
+    label = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
+    return label(markers.encode(category, name, **attributes))
