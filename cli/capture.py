@@ -64,15 +64,22 @@ def record(
 
     from torchflops.capture.processes.command import become, command_for
     from torchflops.capture.processes.plan import Plan
-    from torchflops.launcher import chosen_output, rank_path, this_place, traces_beside
+    from torchflops.launcher import this_place
 
     window, place = Window(None, skip, steps, delay, seconds, max_ops, steps_from), this_place()
     command, in_job = command_for(program, module, context.obj), place.world_size > 1
-    output = chosen_output(output, place, "torchflops")
-    checked_output(rank_path(output, place), overwrite=force)
-    for earlier in () if in_job else traces_beside(output):
-        checked_output(earlier, overwrite=force)
+    output = _free_output(output, place, force)
     become(command, Plan(output, window, force, quiet, os.getpid(), in_job, place.run_id))
+
+
+def _free_output(asked: str | None, place: "Place", force: bool) -> str:
+    """Checked before the program starts. Outside a job, that covers the names that its children would take."""
+    from torchflops.launcher import chosen_output, rank_path, traces_beside
+
+    output = chosen_output(asked, place, "torchflops")
+    for path in [rank_path(output, place), *(traces_beside(output) if place.world_size == 1 else ())]:
+        checked_output(path, overwrite=force)
+    return output
 
 
 def _refuse_given(context: typer.Context, when: str, *names: str) -> None:
@@ -86,16 +93,14 @@ def _record_natively(
 ) -> NoReturn:
     from torchflops.command import check_runnable, exit_as
     from torchflops.host import installed_gpus
-    from torchflops.launcher import chosen_output, path_with_label, rank_path, this_place, traces_beside
+    from torchflops.launcher import path_with_label, rank_path, this_place
     from torchflops.native.run import record_natively
     from torchflops.nsight import find_tool
     from torchflops.trace.parquet import write_parquet
 
     check_runnable(command)
     place = this_place()
-    output = chosen_output(output, place, "torchflops")
-    for path in [rank_path(output, place), *(traces_beside(output) if place.world_size == 1 else ())]:
-        checked_output(path, overwrite=force)
+    output = _free_output(output, place, force)
     on_gpu = device == "cuda" or (not device and installed_gpus())
     traces, status = record_natively(command, find_tool("nsys", "--native on a GPU") if on_gpu else None)
     if not traces:

@@ -79,7 +79,6 @@ def with_times(table: Launches) -> Launches:
         busy_ns=busy_shares(table.start_ns, duration, devices, priority),
         launch_wait_ns=waits * (waits < _STALL_NS),
         stall_ns=waits * (waits >= _STALL_NS),
-        stalls=waits >= _STALL_NS,
         replayed=table.replay != NONE,
         math_ns=duration * table.has_flops,
         call_ns=duration * calls.max(table.has_flops)[calls.ids],

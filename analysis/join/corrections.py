@@ -135,18 +135,20 @@ def with_cublas_launches(events: Events) -> Events:
 
 def with_what_kernels_tell(events: Events) -> Events:
     """cuBLAS logs a triangular product as a whole one, and NVTX does not say that operands are complex."""
+    products = events.name.isin(CUBLAS_PRODUCT)
+    typeless = events.input_types.test(lambda text: text and '"unknown"' in text)
+    if not (products.any() or typeless.any()):
+        return events
 
     def operators(wanted: Array, pattern: re.Pattern[str]) -> Array:
-        if not wanted.any():
-            return indices(wanted)
         kernels = indices(events.category.isin("kernel") & events.name.test(pattern.search))
         return indices(Spans(events, wanted).holding(events.host_calls(kernels)))
 
-    halves = operators(events.name.isin(CUBLAS_PRODUCT), _TRIANGULAR)
+    halves = operators(products, _TRIANGULAR)
     marked = events.attributes[halves].map(lambda text: to_attributes(from_attributes(text) | {"triangular": True}))
     types = events.input_types
     for kind, pattern in _COMPLEX.items():
-        rows = operators(types.test(lambda text: text and '"unknown"' in text), pattern)
+        rows = operators(typeless, pattern)
         types = types.replace(rows, types[rows].map(partial(_with_type, kind)))
     return events.assign(attributes=events.attributes.replace(halves, marked), input_types=types)
 

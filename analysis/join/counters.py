@@ -33,7 +33,8 @@ class Reading(NamedTuple):
     mostly_half: bool
     is_partial: bool
     """A counter failed, or the tensor pipe did work that none counted."""
-    saw_tensor_pipe: bool
+    knows_tensor_use: bool
+    """Its counters show whether it used the tensor cores."""
 
     @property
     def largest(self) -> int:
@@ -65,8 +66,9 @@ def _reading(attributes: str | None, grid: str | None, block: str | None) -> Rea
     threads = prod(map(int, re.findall(r"\d+", f"{grid} {block}")))
     mostly_half = half > max(*flops.values(), _HALF_MOVES_PER_THREAD * threads)
     used = _used_tensor_pipe(counters, half_fmas)
-    is_partial = failed or bool(used and not any(flops["tensor_core", each] for each in _TENSOR_PRECISIONS))
-    return Reading(tuple(flops.values()), counters.get("dram__bytes.sum"), mostly_half, is_partial, used is not None)
+    counted = any(flops["tensor_core", each] for each in _TENSOR_PRECISIONS)
+    is_partial, knows = failed or bool(used and not counted), counted or used is not None
+    return Reading(tuple(flops.values()), counters.get("dram__bytes.sum"), mostly_half, is_partial, knows)
 
 
 def _used_tensor_pipe(counters: dict[str, int], half_fmas: int) -> bool | None:

@@ -126,7 +126,6 @@ class Amounts(Table):
     """Idle time before the launches, where it was short."""
     stall_ns: Integers
     """And where it was long."""
-    stalls: Integers
     replayed: Integers
     """Launches from a CUDA graph."""
     clock_ns: Floats

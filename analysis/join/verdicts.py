@@ -81,10 +81,7 @@ def with_counters(verdict: Verdict, reading: Reading | None, modelled: bool) -> 
     """The counters name the unit, and stand in wherever there is no model count."""
     if not reading:
         return verdict
-    on_tensor_cores = any(
-        count for count, pair in zip(reading.flops, COUNTED_PAIRS, strict=True) if "tensor_core" in pair
-    )
-    if reading.is_partial or (verdict.unit == "tensor_core" and not (on_tensor_cores or reading.saw_tensor_pipe)):
+    if reading.is_partial or (verdict.unit == "tensor_core" and not reading.knows_tensor_use):
         return verdict if verdict.has_flops else verdict._replace(basis="unknown", reason=reasons.COUNTERS_LACKING)
     if reading.mostly_half:
         return (

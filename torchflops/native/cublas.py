@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from torchflops.columns import Coded, Groups, indices
+from torchflops.columns import Groups, indices
 from torchflops.cublas_log import CALL, product_in
 from torchflops.errors import plural
-from torchflops.markers import CUBLAS_PRODUCT
 from torchflops.trace import Trace
-from torchflops.trace.events import Events, to_attributes
+from torchflops.trace.cublas import as_products
+from torchflops.trace.events import Events
 from torchflops.trace.spans import Spans
 
 _PRODUCT = re.compile(r"cublasLt\w*Matmul$")
@@ -29,7 +29,7 @@ def with_products(trace: Trace, log: Iterable[str]) -> Trace:
     ranges = ranges[np.argsort(events.start_ns[ranges], kind="stable")]
     inner = is_label & events.name.test(_INNER.match)
     routines = Spans(events, is_label & events.name.test(lambda name: name.startswith("cublas")) & ~inner).outermost()
-    products, unmatched = dict[int, str | None](), 0
+    products, unmatched = dict[int, dict[str, int | str]](), 0
     for rows in (ranges[each] for each in Groups.of(events.thread[ranges]).rows()):
         own = logged.pop(int(events.thread[rows[0]]), [])
         if events.name[rows].tolist() != [name for name, _ in own]:
@@ -39,16 +39,9 @@ def with_products(trace: Trace, log: Iterable[str]) -> Trace:
             rows.tolist(), events.name.take(routines.around(rows), "").tolist(), own, strict=True
         ):
             if product := product_in(line):  # which has torch's rows and columns, the reverse of BLAS's
-                products[row] = to_attributes(product | {"m": product["n"], "n": product["m"], "routine": routine})
+                products[row] = product | {"m": product["n"], "n": product["m"], "routine": routine}
     if unmatched := unmatched + sum(map(len, logged.values())):
         trace.metadata.notes.append(
             f"cuBLAS's log and Nsight Systems do not agree on {plural(unmatched, 'product')}, which stay unknown."
         )
-    found = events[np.array(list(products), np.int64)]
-    operators = found.assign(
-        category=Coded.full(len(found), "op"),
-        name=Coded.full(len(found), CUBLAS_PRODUCT),
-        tensor_device=Coded.full(len(found), "cuda"),
-        attributes=Coded.of(products.values()),
-    )
-    return Trace(Events.concat([events[~inner], operators]), trace.metadata)
+    return Trace(Events.concat([events[~inner], as_products(events, products)]), trace.metadata)

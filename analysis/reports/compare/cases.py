@@ -2,7 +2,7 @@
 
 from torchflops.analysis.metrics.bench import BenchRow, case_of
 from torchflops.analysis.reports import fields as f
-from torchflops.analysis.reports.compare.pairing import AFTER_OP, Pair, grouped_by, measures_of, sheet_of
+from torchflops.analysis.reports.compare.pairing import AFTER_OP, Pair, grouped_by, joined, measures_of, sheet_of
 from torchflops.analysis.reports.results import Results
 from torchflops.analysis.reports.views.sheet import Row, Sheet
 
@@ -17,10 +17,7 @@ def by_case(before: Results, after: Results) -> Sheet:
     """A case without its like pairs with one that differs only in precision, if each run has just one such."""
     old, new = ([_as_a_side(row) for row in timed_cases(run)] for run in (before, after))
     pairs = list(grouped_by((old, new), case_of).values())
-    left: Pair = ([], [])
-    for pair in (each for each in pairs if not all(each)):
-        left = left[0] + pair[0], left[1] + pair[1]
-    pairs = list(filter(all, pairs))
+    left, pairs = joined(each for each in pairs if not all(each)), list(filter(all, pairs))
     for pair in grouped_by(left, lambda row: case_of(row | {"precision": None})).values():
         pairs += [pair] if list(map(len, pair)) == [1, 1] else grouped_by(pair, case_of).values()
     differing = [name for name in _TELLING_APART if len({row[name] for row in old + new}) > 1]

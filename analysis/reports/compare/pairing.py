@@ -62,15 +62,15 @@ def by_operator(old: list[Row], new: list[Row]) -> Sheet:
     for pair in grouped_by((old, new), lambda row: works.get(_call(row)) or _call(row)).values():
         calls = grouped_by(pair, _call).values()
         kept = [each for each in calls if all(each) and (len(calls) == 1 or _are_as_often(each))]
-        rest = _joined(each for each in calls if not any(each is other for other in kept))
+        rest = joined(each for each in calls if not any(each is other for other in kept))
         rows += map(_operator_row, kept + [rest] * all(rest))
         left += [rest] * (not all(rest))
     counted = {op for op, _ in works}
     for key in lambda row: row["op"] if row["op"] in counted else _call(row), _kind:
-        pairs = grouped_by(_joined(left), key).values()
+        pairs = grouped_by(joined(left), key).values()
         rows += (_operator_row(pair) for pair in pairs if all(pair))
         left = [pair for pair in pairs if not all(pair)]
-    return sheet_of([*rows, *map(_operator_row, grouped_by(_joined(left), _call).values())], [f.OP, f.SHAPE, AFTER_OP])
+    return sheet_of([*rows, *map(_operator_row, grouped_by(joined(left), _call).values())], [f.OP, f.SHAPE, AFTER_OP])
 
 
 def _call(row: Row) -> tuple[str | None, str | None]:
@@ -91,7 +91,7 @@ def _are_as_often(pair: Pair) -> bool:
     return isclose(*(sum(row["calls"] for row in side) for side in pair))
 
 
-def _joined(pairs: Iterable[Pair]) -> Pair:
+def joined(pairs: Iterable[Pair]) -> Pair:
     old, new = list[Row](), list[Row]()
     for pair in pairs:
         old += pair[0]

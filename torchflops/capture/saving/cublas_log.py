@@ -4,10 +4,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from torchflops.columns import Coded, Groups, indices, mask_of
+from torchflops.columns import Groups, indices, mask_of
 from torchflops.cublas_log import CALL, product_in
-from torchflops.markers import CUBLAS_MARK, CUBLAS_PRODUCT
-from torchflops.trace.events import Events, to_attributes
+from torchflops.markers import CUBLAS_MARK
+from torchflops.trace.cublas import as_products
+from torchflops.trace.events import Events
 from torchflops.trace.spans import Spans
 
 
@@ -25,17 +26,10 @@ def with_cublas_products(events: Events, lines: list[str]) -> Events:
     in_aten = events.name.take(Spans(events, events.category.isin("op")).around(np.arange(len(events))), "")
     foreign = ~in_aten.test(lambda name: name.startswith("aten::"))
     products = {
-        row: to_attributes(product)
+        row: product
         for thread, rows in marked.items()
         if len(rows) == len(logged[thread])
         for row, line in zip(rows.tolist(), logged[thread], strict=True)
         if foreign[row] and (product := product_in(line))
     }
-    found = events[np.array(list(products), np.int64)]
-    operators = found.assign(
-        category=Coded.full(len(found), "op"),
-        name=Coded.full(len(found), CUBLAS_PRODUCT),
-        tensor_device=Coded.full(len(found), "cuda"),
-        attributes=Coded.of(products.values()),
-    )
-    return Events.concat([events[~mask_of(marks, len(events))], operators])
+    return Events.concat([events[~mask_of(marks, len(events))], as_products(events, products)])
