@@ -2,14 +2,16 @@
 
 import os
 import socket
-from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
+import sys
+from typing import TYPE_CHECKING, Literal, NoReturn, get_args
 
-import typer
+import click
+from click.core import ParameterSource
 
 from torchflops.capture.window import DEFAULT_MAX_OPS, Window
 from torchflops.cli import terminal
 from torchflops.cli.reports import show_report
-from torchflops.cli.terminal import ForceOption, FormatOption, TraceOutput
+from torchflops.cli.terminal import PROGRAM_FOLLOWS, as_list, force_option, format_option, trace_output
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output
 
@@ -19,44 +21,67 @@ if TYPE_CHECKING:
 
 DEFAULT_LAUNCHES = 200
 Device = Literal["cuda", "cpu"]
-ProgramArgument = Annotated[
-    list[str],
-    typer.Argument(metavar="PROGRAM [ARGS]...", help="A script or a command. Everything after it is its own."),
-]
-ModuleOption = Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")]
-StepsFromOption = Annotated[
-    str | None,
-    typer.Option(metavar="optimizer|module", help="What marks a step.  [default: the optimizer, if the model has one]"),
-]
-QuietOption = Annotated[bool, typer.Option("--quiet", help="Say nothing but warnings.")]
+program_argument = click.argument("program", nargs=-1, required=True, callback=as_list, metavar="PROGRAM [ARGS]...")
+module_option = click.option("-m", "module", is_flag=True, help="Run a module, as python -m does.")
+steps_from_option = click.option(
+    "--steps-from",
+    metavar="optimizer|module",
+    help="What marks a step.  [default: the optimizer, if the model has one]",
+)
+quiet_option = click.option("--quiet", is_flag=True, help="Say nothing but warnings.")
 
 
+@click.command(context_settings=PROGRAM_FOLLOWS)
+@program_argument
+@trace_output
+@module_option
+@click.option(
+    "--skip",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="Steps to leave out first; they give the step time without the profiler.",
+)
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Steps to record.")
+@click.option("--delay", type=click.FloatRange(0), default=0, metavar="SECONDS", help="Seconds to wait first.")
+@click.option("--seconds", type=float, help="Seconds to record.")
+@click.option(
+    "--max-ops",
+    type=click.IntRange(0),
+    default=DEFAULT_MAX_OPS,
+    metavar="N",
+    help="Save and stop after about this many operator calls; 0 never does.",
+)
+@steps_from_option
+@click.option("--native", is_flag=True, help="Record the cuBLAS or MKL calls of a program without PyTorch.")
+@click.option(
+    "--device",
+    type=click.Choice(get_args(Device)),
+    help="With --native: cpu leaves Nsight Systems out.  [default: cuda, if there is a GPU]",
+)
+@force_option
+@quiet_option
+@click.pass_context
 def record(
-    context: typer.Context,
-    program: ProgramArgument,
-    output: TraceOutput = None,
-    module: ModuleOption = False,
-    skip: Annotated[
-        int, typer.Option(min=0, help="Steps to leave out first; they give the step time without the profiler.")
-    ] = 0,
-    steps: Annotated[int | None, typer.Option(min=1, help="Steps to record.")] = None,
-    delay: Annotated[float, typer.Option(min=0, help="Seconds to wait first.")] = 0,
-    seconds: Annotated[float | None, typer.Option(help="Seconds to record.")] = None,
-    max_ops: Annotated[
-        int, typer.Option(min=0, help="Save and stop after about this many operator calls; 0 never does.")
-    ] = DEFAULT_MAX_OPS,
-    steps_from: StepsFromOption = None,
-    native: Annotated[
-        bool, typer.Option("--native", help="Record the cuBLAS or MKL calls of a program without PyTorch.")
-    ] = False,
-    device: Annotated[
-        Device | None,
-        typer.Option(help="With --native: cpu leaves Nsight Systems out.  [default: cuda, if there is a GPU]"),
-    ] = None,
-    force: ForceOption = False,
-    quiet: QuietOption = False,
+    context: click.Context,
+    program: list[str],
+    output: str | None,
+    module: bool,
+    skip: int,
+    steps: int | None,
+    delay: float,
+    seconds: float | None,
+    max_ops: int,
+    steps_from: str | None,
+    native: bool,
+    device: Device | None,
+    force: bool,
+    quiet: bool,
 ) -> None:
-    """Run a Python script, a module or a launcher, unchanged, and save a trace of each process that computes."""
+    """Run a Python script, a module or a launcher, unchanged, and save a trace of each process that computes.
+
+    Everything after PROGRAM is its own.
+    """
     if native:
         _refuse_given(context, "with --native", "module", "skip", "steps", "delay", "seconds", "max_ops", "steps_from")
         _record_natively(program, output, device, force, quiet)
@@ -82,9 +107,9 @@ def _free_output(asked: str | None, place: "Place", force: bool) -> str:
     return output
 
 
-def _refuse_given(context: typer.Context, when: str, *names: str) -> None:
+def _refuse_given(context: click.Context, when: str, *names: str) -> None:
     for option in context.command.params:
-        if option.name in names and context.params[option.name] != option.default:
+        if option.name in names and context.get_parameter_source(option.name) == ParameterSource.COMMANDLINE:
             raise TorchflopsError(f"{option.opts[0]} has no meaning {when}")
 
 
@@ -128,30 +153,40 @@ def _place(trace: "Trace", place: "Place") -> None:
     metadata.host, metadata.command_id = socket.gethostname(), None
 
 
+@click.command(context_settings=PROGRAM_FOLLOWS)
+@click.argument("command", nargs=-1, required=True, callback=as_list, metavar="-- COMMAND [ARGS]...")
+@trace_output
+@click.option("--device", type=click.Choice(get_args(Device)), default="cuda", help="Whose arithmetic to count.")
+@click.option("--routine", metavar="NAME", help="On a CPU: count only while this function runs, on all threads.")
+@click.option("--kernel", metavar="REGEX", help="Count only kernels whose name holds this.")
+@click.option(
+    "--launches",
+    type=click.IntRange(0),
+    default=DEFAULT_LAUNCHES,
+    metavar="N",
+    help="Count at most this many, at about 0.25 s each; 0 counts all.",
+)
+@click.option("--skip", type=click.IntRange(0), default=0, metavar="N", help="Launches to leave out first.")
+@click.option(
+    "--model",
+    is_flag=True,
+    help="For `python SCRIPT`: also record it in a second run, to show modelled beside counted FLOPs.",
+)
+@force_option
+@format_option
+@click.pass_context
 def count(
-    context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGS]...", help="Any program.")],
-    output: TraceOutput = None,
-    device: Annotated[Device, typer.Option(help="Whose arithmetic to count.")] = "cuda",
-    routine: Annotated[
-        str | None, typer.Option(metavar="NAME", help="On a CPU: count only while this function runs, on all threads.")
-    ] = None,
-    kernel: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Count only kernels whose name holds this.")
-    ] = None,
-    launches: Annotated[
-        int, typer.Option(min=0, help="Count at most this many, at about 0.25 s each; 0 counts all.")
-    ] = DEFAULT_LAUNCHES,
-    skip: Annotated[int, typer.Option(min=0, help="Launches to leave out first.")] = 0,
-    model: Annotated[
-        bool,
-        typer.Option(
-            "--model",
-            help="For `python SCRIPT`: also record it in a second run, to show modelled beside counted FLOPs.",
-        ),
-    ] = False,
-    force: ForceOption = False,
-    form: FormatOption = None,
+    context: click.Context,
+    command: list[str],
+    output: str | None,
+    device: Device,
+    routine: str | None,
+    kernel: str | None,
+    launches: int,
+    skip: int,
+    model: bool,
+    force: bool,
+    form: str | None,
 ) -> None:
     """Count any program's FLOPs, on a GPU or a CPU. Exits as the program does."""
     from torchflops.api import report_on
@@ -195,4 +230,4 @@ def count(
     )
     if place.world_size == 1:
         show_report(report_on(trace, str(path)), form, None if on_cpu else "counters")
-    raise typer.Exit(status)
+    sys.exit(status)

@@ -1,48 +1,60 @@
 """`compare` and `project`."""
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from torchflops.cli import terminal
 from torchflops.cli.reading import (
-    TABLE_ROWS,
-    ByOption,
-    CaptureOption,
-    DepthOption,
-    FoldOption,
-    FormulasOption,
-    LabelOption,
-    ReportOutput,
-    StepOption,
-    TopOption,
+    by_option,
+    capture_option,
+    depth_option,
+    fold_option,
     folds,
+    formulas_option,
+    label_option,
     load_formulas,
     read_report,
+    report_output,
+    step_option,
+    top_option,
     without_blas_threads,
 )
-from torchflops.cli.terminal import FormatOption, HardwareOption
+from torchflops.cli.terminal import format_option, hardware_option
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output
 
 
+@click.command
+@click.argument("before")
+@click.argument("after")
+@click.option(
+    "--max-slowdown", type=float, metavar="PERCENT", help="Exit with 1 if a step's time or its busy time grew by more."
+)
+@by_option
+@depth_option
+@fold_option
+@top_option(default=12)
+@step_option
+@label_option
+@format_option
+@report_output
+@formulas_option
 def compare(
     before: str,
     after: str,
-    max_slowdown: Annotated[
-        float | None,
-        typer.Option(metavar="PERCENT", help="Exit with 1 if a step's time or its busy time grew by more."),
-    ] = None,
-    by: ByOption = None,
-    depth: DepthOption = None,
-    fold: FoldOption = None,
-    top: TopOption = 12,
-    step: StepOption = None,
-    label: LabelOption = None,
-    form: FormatOption = None,
-    output: ReportOutput = None,
-    formulas: FormulasOption = None,
+    max_slowdown: float | None,
+    by: Sequence[str],
+    depth: int | None,
+    fold: bool | None,
+    top: int,
+    step: Sequence[str],
+    label: Sequence[str],
+    form: str | None,
+    output: Path | None,
+    formulas: Sequence[Path],
 ) -> None:
     """Show what changed between two runs, and fail on a slowdown."""
     without_blas_threads()
@@ -61,7 +73,7 @@ def compare(
     views = [each.name for each in views_named(by or "shape", tree)]
     load_formulas(formulas)
     old, new = (of_a_trace(read_report([trace], step, label), "compare") for trace in (before, after))
-    output = output and checked_output(output, overwrite=True, inputs=[*old.inputs, *new.inputs, *(formulas or ())])
+    output = output and checked_output(output, overwrite=True, inputs=[*old.inputs, *new.inputs, *formulas])
     runs = TwoRuns(old.results, new.results)
     if max_slowdown is not None:
         check_comparable(runs.before, runs.after, "--max-slowdown")
@@ -77,23 +89,37 @@ def compare(
     if max_slowdown is not None and (slowdown := runs.summary["slowdown_pct"] or 0) > max_slowdown:
         what = runs.summary["slowdown_of"].replace("busy time", f"busy time a {runs.per}")
         say(f"failed: {what} grew by {slowdown:.1f}%, more than the {max_slowdown:g}% allowed")
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
+@click.command
+@click.argument("traces", nargs=-1, required=True, metavar="TRACE...")
+@click.option("--to", required=True, metavar="NAME|FILE", help="A GPU that `devices` lists, or a device file.")
+@by_option
+@depth_option
+@fold_option
+@top_option()
+@step_option
+@label_option
+@format_option
+@report_output
+@hardware_option
+@formulas_option
+@capture_option
 def project(
-    traces: Annotated[list[str], typer.Argument(metavar="TRACE...", help="A trace, or a job's folder.")],
-    to: Annotated[str, typer.Option(metavar="NAME|FILE", help="A GPU that `devices` lists, or a device file.")],
-    by: ByOption = None,
-    depth: DepthOption = None,
-    fold: FoldOption = None,
-    top: TopOption = TABLE_ROWS,
-    step: StepOption = None,
-    label: LabelOption = None,
-    form: FormatOption = None,
-    output: ReportOutput = None,
-    hardware: HardwareOption = None,
-    formulas: FormulasOption = None,
-    capture: CaptureOption = None,
+    traces: Sequence[str],
+    to: str,
+    by: Sequence[str],
+    depth: int | None,
+    fold: bool | None,
+    top: int,
+    step: Sequence[str],
+    label: Sequence[str],
+    form: str | None,
+    output: Path | None,
+    hardware: str | None,
+    formulas: Sequence[Path],
+    capture: Sequence[str],
 ) -> None:
     """Estimate a run's step time and MFU on another GPU, and whether it fits there."""
     without_blas_threads()
@@ -110,8 +136,7 @@ def project(
     views_named(by or "category", tree := Tree(depth, folds(fold, chosen)))
     load_formulas(formulas)
     report = of_a_trace(read_report(traces, step, label, hardware, capture=capture), "project")
-    inputs = [*report.inputs, to, hardware or "", *(formulas or ())]
-    output = output and checked_output(output, overwrite=True, inputs=inputs)
+    output = output and checked_output(output, overwrite=True, inputs=[*report.inputs, to, hardware or "", *formulas])
     sheet = (elsewhere := Elsewhere(report.results, target)).by(by or "category", tree)
     terminal.show(
         chosen,
@@ -123,7 +148,7 @@ def project(
     )
 
 
-def _format(form: terminal.Format | None, output: Path | None, by: list[str] | None) -> str:
+def _format(form: str | None, output: Path | None, by: Sequence[str]) -> str:
     if (chosen := terminal.chosen_format(form, output, ("table", "csv", "json", "html"))) == "html" and by:
         raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view")
     return chosen

@@ -5,31 +5,42 @@ import os
 import re
 import sys
 
-import typer
+import click
 
 from torchflops.cli import bench, capture, derived, meter, reports, tools, watch
 from torchflops.errors import TorchflopsError, say
 
-app = typer.Typer(
+_COMMANDS = [
+    bench.bench,
+    capture.record,
+    meter.meter,
+    reports.analyze,
+    reports.convert,
+    derived.compare,
+    derived.project,
+    capture.count,
+    watch.watch,
+    tools.calc,
+    tools.devices,
+]
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(130)  # click's 1 would look like a failed gate
+
+
+app = _Commands(
+    commands=_COMMANDS,
     help="The FLOP/s that PyTorch work really achieves, by precision and unit, against the hardware's peak.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
-_PROGRAM_FOLLOWS = {"allow_interspersed_args": False}
-app.command()(bench.bench)
-app.command(context_settings=_PROGRAM_FOLLOWS)(capture.record)
-app.command(context_settings=_PROGRAM_FOLLOWS)(meter.meter)
-app.command(cls=reports.AnalyzeCommand)(reports.analyze)
-app.command()(reports.convert)
-app.command()(derived.compare)
-app.command()(derived.project)
-app.command(context_settings=_PROGRAM_FOLLOWS)(capture.count)
-app.command(context_settings=_PROGRAM_FOLLOWS)(watch.watch)
-app.command()(tools.calc)
-app.command()(tools.devices)
 
 
 def main() -> None:

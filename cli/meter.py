@@ -2,30 +2,39 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from torchflops.cli.capture import ModuleOption, ProgramArgument, QuietOption, StepsFromOption
-from torchflops.cli.terminal import HardwareOption
+from torchflops.cli.capture import module_option, program_argument, quiet_option, steps_from_option
+from torchflops.cli.terminal import PROGRAM_FOLLOWS, hardware_option
 from torchflops.errors import TorchflopsError
 
 
+@click.command(context_settings=PROGRAM_FOLLOWS)
+@program_argument
+@click.option(
+    "--output", "-o", default="steps.csv", metavar="PATH", help="The CSV to append to, or a folder for each rank's."
+)
+@module_option
+@steps_from_option
+@hardware_option
+@click.option("--mfu-peak", metavar="PRECISION|TFLOPS", help="MFU's peak.  [default: dense 16-bit tensor]")
+@quiet_option
+@click.pass_context
 def meter(
-    context: typer.Context,
-    program: ProgramArgument,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="PATH", help="The CSV to append to, or a folder for each rank's.")
-    ] = "steps.csv",
-    module: ModuleOption = False,
-    steps_from: StepsFromOption = None,
-    hardware: HardwareOption = None,
-    mfu_peak: Annotated[
-        str | None, typer.Option(metavar="PRECISION|TFLOPS", help="MFU's peak.  [default: dense 16-bit tensor]")
-    ] = None,
-    quiet: QuietOption = False,
+    context: click.Context,
+    program: list[str],
+    output: str,
+    module: bool,
+    steps_from: str | None,
+    hardware: str | None,
+    mfu_peak: str | None,
+    quiet: bool,
 ) -> None:
-    """Run a Python script, a module or a launcher, unchanged, and log every step's TFLOP/s and MFU."""
+    """Run a Python script, a module or a launcher, unchanged, and log every step's TFLOP/s and MFU.
+
+    Everything after PROGRAM is its own.
+    """
     from torchflops.analysis.devices.choice import choose_hardware
     from torchflops.analysis.metrics.mfu import ReferencePeak
     from torchflops.capture.processes.command import command_for, execute

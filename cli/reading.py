@@ -3,10 +3,12 @@
 import os
 import re
 import runpy
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from torchflops.cli import terminal
 from torchflops.errors import TorchflopsError
@@ -14,43 +16,46 @@ from torchflops.errors import TorchflopsError
 if TYPE_CHECKING:
     from torchflops.api import MeterReport, Report
 
-StepOption = Annotated[
-    list[str] | None, typer.Option("--step", metavar="N[-M]", help="Only these steps; a list, or repeat it.")
-]
-LabelOption = Annotated[
-    list[str] | None, typer.Option("--label", metavar="NAME", help="Only work under this label; repeat for more.")
-]
-FormulasOption = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="A Python file that calls torchflops.register_formula.")
-]
-CaptureOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="TRACE", help="Where the replayed CUDA graphs were captured: a file, folder or glob."),
-]
-ReportOutput = Annotated[
-    Path | None,
-    typer.Option(
-        "--output",
-        "-o",
-        metavar="FILE",
-        help="Write here; the extension picks the format.",
-        callback=lambda path: None if str(path) in ("-", "/dev/stdout", "/dev/fd/1") else path,
-    ),
-]
-ByOption = Annotated[
-    list[str] | None, typer.Option(metavar="VIEW[,VIEW]", help="A table with a row for each; several views combine.")
-]
-DepthOption = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="With --by module: roll modules up to N parts of their paths.")
-]
-FoldOption = Annotated[
-    bool | None,
-    typer.Option("--fold/--no-fold", help="One row for repeated layers.  [default: in a table, not in CSV or JSON]"),
-]
-TopOption = Annotated[int, typer.Option(min=0, help="Rows in a table; 0 shows all. CSV and JSON always hold all.")]
-
 TABLE_ROWS = 40
 _LARGE_FILE_BYTES = 2**23
+
+step_option = click.option("--step", multiple=True, metavar="N[-M]", help="Only these steps; a list, or repeat it.")
+label_option = click.option(
+    "--label", multiple=True, metavar="NAME", help="Only work under this label; repeat for more."
+)
+formulas_option = click.option(
+    "--formulas", multiple=True, type=Path, metavar="FILE", help="A Python file that calls torchflops.register_formula."
+)
+capture_option = click.option(
+    "--capture",
+    multiple=True,
+    metavar="TRACE",
+    help="Where the replayed CUDA graphs were captured: a file, folder or glob.",
+)
+report_output = click.option(
+    "--output",
+    "-o",
+    type=lambda name: None if name in ("-", "/dev/stdout", "/dev/fd/1") else Path(name),
+    metavar="FILE",
+    help="Write here; the extension picks the format.",
+)
+by_option = click.option(
+    "--by", multiple=True, metavar="VIEW[,VIEW]", help="A table with a row for each; several views combine."
+)
+depth_option = click.option(
+    "--depth", type=click.IntRange(1), metavar="N", help="With --by module: roll modules up to N parts of their paths."
+)
+fold_option = click.option(
+    "--fold/--no-fold", default=None, help="One row for repeated layers.  [default: in a table, not in CSV or JSON]"
+)
+top_option = partial(
+    click.option,
+    "--top",
+    type=click.IntRange(0),
+    default=TABLE_ROWS,
+    metavar="N",
+    help="Rows in a table; 0 shows all. CSV and JSON always hold all.",
+)
 
 
 def folds(fold: bool | None, form: str | None) -> bool:
@@ -58,13 +63,13 @@ def folds(fold: bool | None, form: str | None) -> bool:
 
 
 def read_report(
-    traces: list[str],
-    steps: list[str] | None,
-    labels: list[str] | None,
+    traces: Sequence[str],
+    steps: Sequence[str],
+    labels: Sequence[str],
     hardware: str | None = None,
     mfu_peak: str | None = None,
     scheduler: str | None = None,
-    capture: list[str] | None = None,
+    capture: Sequence[str] = (),
 ) -> "Report | MeterReport":
     from torchflops.api import analyze
 
@@ -93,7 +98,7 @@ def is_long(total: int) -> bool:
     return total > _LARGE_FILE_BYTES or 8 < total < 2**14
 
 
-def _steps(texts: list[str] | None) -> list[int]:
+def _steps(texts: Sequence[str]) -> list[int]:
     steps: list[int] = []
     for text in ",".join(texts).split(",") if texts else ():
         found = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", text)
@@ -105,8 +110,8 @@ def _steps(texts: list[str] | None) -> list[int]:
     return steps
 
 
-def load_formulas(files: list[Path] | None) -> None:
-    for file in files or ():
+def load_formulas(files: Sequence[Path]) -> None:
+    for file in files:
         try:
             runpy.run_path(str(file))
         except Exception as error:

@@ -1,30 +1,30 @@
 """`analyze` and `convert`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-import typer
-from typer.core import TyperCommand
+import click
 
 from torchflops.cli import terminal
 from torchflops.cli.reading import (
     TABLE_ROWS,
-    ByOption,
-    CaptureOption,
-    DepthOption,
-    FoldOption,
-    FormulasOption,
-    LabelOption,
-    ReportOutput,
-    StepOption,
-    TopOption,
+    by_option,
+    capture_option,
+    depth_option,
+    fold_option,
     folds,
+    formulas_option,
     is_long,
+    label_option,
     load_formulas,
     read_report,
+    report_output,
+    step_option,
+    top_option,
     without_blas_threads,
 )
-from torchflops.cli.terminal import ForceOption, FormatOption, HardwareOption
+from torchflops.cli.terminal import force_option, format_option, hardware_option
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import check_trace_name, checked_output, timestamped, write_text
 from torchflops.names import METER_VIEWS, PLOTS
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from torchflops.trace import Trace
 
 
-class AnalyzeCommand(TyperCommand):
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+class _ListingViews(click.Command):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Lists the views. Other commands' help does not wait for them to load."""
         from torchflops.analysis.reports.views.catalogue import VIEWS
 
@@ -45,38 +45,47 @@ class AnalyzeCommand(TyperCommand):
             formatter.write_text(", ".join(METER_VIEWS))
 
 
+@click.command(cls=_ListingViews)
+@click.argument("traces", nargs=-1, required=True, metavar="TRACE...")
+@by_option
+@depth_option
+@fold_option
+@step_option
+@label_option
+@format_option
+@report_output
+@click.option(
+    "--plot",
+    metavar="KIND",
+    help=f"For -o FILE.png or .svg: {', '.join(PLOTS)}.  [default: roofline; for a meter, mfu]",
+)
+@top_option()
+@hardware_option
+@click.option("--mfu-peak", metavar="PRECISION|TFLOPS", help="MFU's reference.  [default: dense 16-bit tensor]")
+@formulas_option
+@capture_option
+@click.option("--scheduler", metavar="ADDRESS", help="Analyse a job's files on this Dask cluster.")
 def analyze(
-    traces: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="TRACE...", help="Parquet, Kineto's JSON, ncu's or a meter's CSV, or a folder, glob or URL."
-        ),
-    ],
-    by: ByOption = None,
-    depth: DepthOption = None,
-    fold: FoldOption = None,
-    step: StepOption = None,
-    label: LabelOption = None,
-    form: FormatOption = None,
-    output: ReportOutput = None,
-    plot: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KIND", help=f"For -o FILE.png or .svg: {', '.join(PLOTS)}.  [default: roofline; for a meter, mfu]"
-        ),
-    ] = None,
-    top: TopOption = TABLE_ROWS,
-    hardware: HardwareOption = None,
-    mfu_peak: Annotated[
-        str | None, typer.Option(metavar="PRECISION|TFLOPS", help="MFU's reference.  [default: dense 16-bit tensor]")
-    ] = None,
-    formulas: FormulasOption = None,
-    capture: CaptureOption = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Analyse a job's files on this Dask cluster.")
-    ] = None,
+    traces: Sequence[str],
+    by: Sequence[str],
+    depth: int | None,
+    fold: bool | None,
+    step: Sequence[str],
+    label: Sequence[str],
+    form: str | None,
+    output: Path | None,
+    plot: str | None,
+    top: int,
+    hardware: str | None,
+    mfu_peak: str | None,
+    formulas: Sequence[Path],
+    capture: Sequence[str],
+    scheduler: str | None,
 ) -> None:
-    """Report a trace's FLOP/s against the hardware's peak, and why it falls short."""
+    """Report a trace's FLOP/s against the hardware's peak, and why it falls short.
+
+    TRACE is Parquet, Kineto's JSON, nsys's file, ncu's or a meter's CSV, or a folder, archive, glob or URL.
+    """
     without_blas_threads()
     from torchflops.api import Report
 
@@ -87,8 +96,7 @@ def analyze(
         raise TorchflopsError("--by gives a table, CSV or JSON; a page has every view, and --plot chooses a picture")
     if plot and chosen != "plot":
         raise TorchflopsError("--plot needs -o FILE.png or -o FILE.svg")
-    other_inputs = [hardware or "", *(formulas or ())]
-    output = output and checked_output(output, overwrite=True, inputs=[*traces, *other_inputs])
+    output = output and checked_output(output, overwrite=True, inputs=[*traces, hardware or "", *formulas])
     load_formulas(formulas)
     report = read_report(traces, step, label, hardware, mfu_peak, scheduler, capture)
     output = output and checked_output(output, overwrite=True, inputs=report.inputs)
@@ -103,7 +111,7 @@ def analyze(
         _show_meter_report(report, chosen, view, output, top)
 
 
-def _check_options(sources: list[str], view: str | None, depth: int | None, formulas: list[Path] | None) -> None:
+def _check_options(sources: Sequence[str], view: str | None, depth: int | None, formulas: Sequence[Path]) -> None:
     """Before the reading, which may be long."""
     from torchflops.analysis.reports.views.catalogue import view_named
     from torchflops.api import refuse_trace_options
@@ -155,23 +163,23 @@ def _show_meter_report(report: "MeterReport", form: str, view: str | None, outpu
     )
 
 
-def convert(
-    trace: Annotated[str, typer.Argument(help="Kineto's JSON, nsys's file, ncu's CSV, or Parquet.")],
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Parquet, or .json[.gz] for a Perfetto timeline."),
-    ] = None,
-    force: ForceOption = False,
-    formulas: FormulasOption = None,
-    capture: CaptureOption = None,
-) -> None:
-    """Turn a stock trace into Parquet, or any trace into a timeline with FLOPs on each kernel."""
+@click.command
+@click.argument("trace")
+@click.option("--output", "-o", type=Path, metavar="FILE", help="Parquet, or .json[.gz] for a Perfetto timeline.")
+@force_option
+@formulas_option
+@capture_option
+def convert(trace: str, output: Path | None, force: bool, formulas: Sequence[Path], capture: Sequence[str]) -> None:
+    """Turn a stock trace into Parquet, or any trace into a timeline with FLOPs on each kernel.
+
+    TRACE is Kineto's JSON, nsys's file, ncu's CSV, or Parquet.
+    """
     from torchflops.readers.captures import read_captures
     from torchflops.readers.listing import trace_files
     from torchflops.readers.opening import read_traces
     from torchflops.trace.captures import with_captures
 
-    captures = trace_files(capture or []).files
+    captures = trace_files(capture).files
     path = checked_output(output or timestamped("torchflops"), overwrite=force, inputs=[trace, *captures])
     if not path.name.lower().endswith((".json", ".json.gz")):
         check_trace_name(path)

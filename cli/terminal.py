@@ -5,35 +5,29 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import write_text
 
+format_option = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "csv", "json"]),
+    help="CSV and JSON hold unrounded numbers.  [default: table]",
+)
+hardware_option = click.option(
+    "--hardware", metavar="NAME|FILE", help="Take the peaks from this device or device file."
+)
+trace_output = click.option(
+    "--output", "-o", metavar="PATH", help="The trace, or a folder for each rank's.  [default: a time-stamped name]"
+)
+force_option = click.option("--force", is_flag=True, help="Replace an existing trace.")
 
-class Format(StrEnum):
-    table = "table"
-    csv = "csv"
-    json = "json"
-
-
-FormatOption = Annotated[
-    Format | None, typer.Option("--format", help="CSV and JSON hold unrounded numbers.  [default: table]")
-]
-HardwareOption = Annotated[
-    str | None, typer.Option(metavar="NAME|FILE", help="Take the peaks from this device or device file.")
-]
-TraceOutput = Annotated[
-    str | None,
-    typer.Option(
-        "--output", "-o", metavar="PATH", help="The trace, or a folder for each rank's.  [default: a time-stamped name]"
-    ),
-]
-ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing trace.")]
+PROGRAM_FOLLOWS = {"allow_interspersed_args": False}
 
 _FORMAT_OF_SUFFIX = {
     ".txt": "table",
@@ -47,12 +41,16 @@ _FORMAT_OF_SUFFIX = {
 _UNLIMITED_WIDTH = 200
 
 
+def as_list(_context: click.Context, _argument: click.Parameter, words: tuple[str, ...]) -> list[str]:
+    return list(words)
+
+
 def warn(notes: Iterable[str]) -> None:
     for note in notes:
         say(f"warning: {note}")
 
 
-def chosen_format(asked: Format | None, output: Path | None, allowed: tuple[str, ...]) -> str:
+def chosen_format(asked: str | None, output: Path | None, allowed: tuple[str, ...]) -> str:
     implied = _FORMAT_OF_SUFFIX.get(output.suffix.lower()) if output else None
     if output and (implied not in allowed if implied or not asked else False):
         suffixes = ", ".join(suffix for suffix, name in _FORMAT_OF_SUFFIX.items() if name in allowed)

@@ -1,25 +1,34 @@
 """`calc` and `devices`."""
 
-from typing import Annotated
-
-import typer
+import click
 
 from torchflops.cli import terminal
-from torchflops.cli.terminal import FormatOption, HardwareOption
+from torchflops.cli.terminal import format_option, hardware_option
 from torchflops.names import check_precision
 
 
+@click.command
+@click.argument("m", type=int)
+@click.argument("n", type=int)
+@click.argument("k", type=int)
+@click.option("--seconds", type=float, required=True, help="The time of one product.")
+@click.option("--alpha", default=1.0, help="Scales the product.")
+@click.option("--beta", default=0.0, help="Scales the matrix that is added to it.")
+@click.option("--batch", default=1, help="Products in a batch.")
+@hardware_option
+@click.option("--precision", help="Whose peak to compare with.  [default: the highest]")
+@format_option
 def calc(
     m: int,
     n: int,
     k: int,
-    seconds: Annotated[float, typer.Option(help="The time of one product.")],
-    alpha: float = 1.0,
-    beta: float = 0.0,
-    batch: int = 1,
-    hardware: HardwareOption = None,
-    precision: Annotated[str | None, typer.Option(help="Whose peak to compare with.  [default: the highest]")] = None,
-    form: FormatOption = None,
+    seconds: float,
+    alpha: float,
+    beta: float,
+    batch: int,
+    hardware: str | None,
+    precision: str | None,
+    form: str | None,
 ) -> None:
     """FLOPs, FLOP/s and plausibility of an MxK times KxN product from its time."""
     from torchflops.analysis.devices.choice import choose_hardware
@@ -34,7 +43,9 @@ def calc(
     terminal.warn(filter(None, [result.get("warning")]))
 
 
-def devices(form: FormatOption = None) -> None:
+@click.command
+@format_option
+def devices(form: str | None) -> None:
     """List the dense peaks that torchflops knows, and what is in this machine."""
     from torchflops.analysis.render.device_list import device_blocks, device_rows
     from torchflops.columns import Table

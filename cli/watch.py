@@ -3,40 +3,48 @@
 import math
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from torchflops.cli import terminal
-from torchflops.cli.terminal import FormatOption, HardwareOption
+from torchflops.cli.terminal import PROGRAM_FOLLOWS, as_list, format_option, hardware_option
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output
 
 
+@click.command(context_settings=PROGRAM_FOLLOWS)
+@click.argument("command", nargs=-1, callback=as_list, metavar="[-- COMMAND [ARGS]...]")
+@click.option(
+    "--output",
+    "-o",
+    "outputs",
+    multiple=True,
+    type=Path,
+    metavar="FILE",
+    help="Append samples to a .csv, or put the summary in a .json or .txt.",
+)
+@click.option("--seconds", type=float, help="Without a command, stop after this long.")
+@click.option("--interval", default=1.0, help="Seconds that each shown or written sample covers.")
+@click.option("--gpu", metavar="0,1", help="nvidia-smi's numbers, or UUIDs.  [default: CUDA_VISIBLE_DEVICES, or all]")
+@hardware_option
+@format_option
 def watch(
-    command: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="-- COMMAND [ARGS]", help="Any program. Without one, watch until Ctrl-C."),
-    ] = None,
-    outputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Append samples to a .csv, or put the summary in a .json or .txt."
-        ),
-    ] = None,
-    seconds: Annotated[float | None, typer.Option(help="Without a command, stop after this long.")] = None,
-    interval: Annotated[float, typer.Option(help="Seconds that each shown or written sample covers.")] = 1,
-    gpu: Annotated[
-        str | None,
-        typer.Option(metavar="0,1", help="nvidia-smi's numbers, or UUIDs.  [default: CUDA_VISIBLE_DEVICES, or all]"),
-    ] = None,
-    hardware: HardwareOption = None,
-    form: FormatOption = None,
+    command: list[str],
+    outputs: Sequence[Path],
+    seconds: float | None,
+    interval: float,
+    gpu: str | None,
+    hardware: str | None,
+    form: str | None,
 ) -> None:
-    """Show what the GPUs' pipes, memory and power do, from outside, and sum it up. Exits as the command does."""
+    """Show what the GPUs' pipes, memory and power do, from outside, and sum it up.
+
+    Exits as COMMAND does. Without one, watches until Ctrl-C.
+    """
     from torchflops import nvml
     from torchflops.analysis.devices.choice import choose_hardware
     from torchflops.columns import Table
@@ -48,14 +56,13 @@ def watch(
     from torchflops.watching.sampler import TICK_S, Listener, Sampler
     from torchflops.watching.summary import merged_notes, summarise, summary_rows
 
-    command = command or []
     if not TICK_S <= interval < math.inf:
         raise TorchflopsError(f"--interval must be at least {TICK_S} seconds, since the GPU's counters change slowly")
     if seconds is not None and (command or not 0 < seconds < 1e9):
         raise TorchflopsError("--seconds takes a positive time, and no command: that is watched until it ends")
     if command and not shutil.which(command[0]):
         raise TorchflopsError(f"cannot run {command[0]}: it is not an executable file or a command on PATH")
-    paths = [checked_output(each, overwrite=True) for each in outputs or ()]
+    paths = [checked_output(each, overwrite=True) for each in outputs]
     logs = [each for each in paths if each.suffix.lower() == ".csv"]
     reports: list[Path | None] = [each for each in paths if each not in logs]
     reports = reports or [None]

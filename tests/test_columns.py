@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, script
 
-from torchflops.columns import NONE, Coded, Groups, Table, apply, lookup
+from torchflops.columns import NONE, Coded, Groups, Table, apply, lookup, narrowed
 from torchflops.trace.events import event_table
 
 WORDS = st.lists(st.sampled_from([*"abcdefghij", None]), max_size=40)
@@ -92,3 +92,17 @@ def test_mypy_catches_a_misspelt_column_category_or_key():
     ]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
     assert [line.split(":")[1] for line in lines if ": error:" in line] == ["6", "7", "8", "9"], lines
+
+
+@pytest.mark.parametrize("size", [126, 127, 128, 129, 2**15 - 1, 2**15])
+def test_codes_widen_before_they_would_wrap(size):
+    column = Coded.of(range(size))
+    assert column.take(np.array([NONE, size - 1]), "-").tolist() == ["-", size - 1]
+    assert column.replace(np.array([0, 1]), Coded.of("xy")).tolist() == ["x", "y", *range(2, size)]
+    assert Coded.concat([column, Coded.of("xy")]).tolist() == [*range(size), "x", "y"]
+
+
+def test_identifiers_are_narrowed_only_if_they_fit_and_shift_without_wrapping():
+    assert narrowed(np.array([NONE, 2**31])).tolist() == [NONE, 2**31]
+    events = event_table(2, correlation=narrowed(np.array([NONE, 2**31 - 1])))
+    assert events.renumbered(5).correlation.tolist() == [NONE, 2**31 + 4]

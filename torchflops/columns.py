@@ -39,6 +39,10 @@ class Coded(Generic[T]):
     codes: Array
     values: Sequence[T]
 
+    def __post_init__(self) -> None:
+        # Most codes fit one byte, which saves memory and makes comparing them quicker.
+        object.__setattr__(self, "codes", self.codes.astype(_code_type(len(self.values)), copy=False))
+
     @staticmethod
     def of(items: Iterable[U]) -> Coded[U]:
         index: defaultdict[U, int] = defaultdict(count().__next__)
@@ -46,7 +50,7 @@ class Coded(Generic[T]):
 
     @staticmethod
     def full(length: int, value: U) -> Coded[U]:
-        return Coded(np.zeros(length, np.int32), [value])
+        return Coded(np.zeros(length, np.int8), [value])
 
     @staticmethod
     def concat(columns: Sequence[Coded[U]]) -> Coded[U]:
@@ -73,7 +77,7 @@ class Coded(Generic[T]):
         """The same column without the values that no row holds."""
         if len(self._held) == len(self.values):
             return self
-        renumbered = np.zeros(len(self.values), np.int32)
+        renumbered = np.zeros(len(self.values), _code_type(len(self._held)))
         renumbered[self._held] = np.arange(len(self._held))
         return Coded(renumbered.take(self.codes), [self.values[code] for code in self._held])
 
@@ -92,11 +96,14 @@ class Coded(Generic[T]):
         return Coded(used.codes, [function(value) for value in used.values])
 
     def array(self, dtype: Any = object) -> Array:
-        values: Array = np.fromiter(self.values, dtype, len(self.values)).take(self.codes)
+        values: Array = np.fromiter(self.values, dtype, len(self.values))[self.codes]
         return values
 
-    def test(self, predicate: Callable[[T], object]) -> Array:
-        return self._has_code([code for code in self._held if predicate(self.values[code])])
+    def test(self, predicate: Callable[[T], object], among: Array | None = None) -> Array:
+        """Rows outside the mask `among` are False, and their values are not tried."""
+        held = self._held if among is None else self[among]._held
+        found = self._has_code([code for code in held if predicate(self.values[code])])
+        return found if among is None else found & among
 
     def isin(self, *wanted: T) -> Array:
         return self._has_code([code for code, value in enumerate(self.values) if value in wanted])
@@ -110,13 +117,24 @@ class Coded(Generic[T]):
         return found
 
     def replace(self, rows: Array, other: Coded[U]) -> Coded[T | U]:
-        codes = self.codes.copy()
-        codes[rows] = other.codes + len(self.values)
+        codes = self.codes.astype(_code_type(len(self.values) + len(other.values)))
+        codes[rows] = other.codes.astype(codes.dtype) + len(self.values)
         return Coded(codes, [*self.values, *other.values])
 
     def tolist(self) -> list[T]:
         values: list[T] = self.array().tolist()
         return values
+
+
+def _code_type(values: int) -> np.dtype[Any]:
+    """Signed, with room for NONE and for one more value."""
+    return np.min_scalar_type(-values - 1)
+
+
+def narrowed(identifiers: Array) -> Array:
+    """In half the memory, if they fit. They are then only for comparing: arithmetic on them could wrap."""
+    narrow = identifiers.astype(np.int32)
+    return narrow if np.array_equal(narrow, identifiers) else identifiers
 
 
 Column = Coded[Any] | Array

@@ -2,11 +2,11 @@
 
 import re
 import tomllib
-from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from torchflops.analysis.data import DATA
+from torchflops.analysis.devices.patterns import Patterns
 from torchflops.analysis.formulas.arguments import PRECISION_OF_DTYPE
 from torchflops.analysis.formulas.work import Category, Work
 from torchflops.names import Precision, Unit
@@ -17,7 +17,13 @@ _RETURN_TYPE = re.compile(r"^(void |std::enable_if<.*?>::type )")
 _MANGLED = re.compile(r"_ZN?")
 _MANGLED_LENGTH = re.compile(r"L?(\d{1,4})")
 _SUFFIX = re.compile(r"(\.kd| \[clone \.kd\]|_0d1d?2[\ddec]*)$")  # ROCm's descriptor; old Triton's argument hints
-_CONVOLUTION = re.compile(r"conv(?!er[ts])|cudnn|fprop|[dw]grad|igemm_", re.I)
+_SEARCHES = {
+    "kernel": "(^|::)({})$",
+    "family": "(?i)^({})",
+    "function": "(?i){}",
+    "template": "^({})",
+    "anywhere": "(?i){}",
+}
 _ONLY_UNIT: dict[str, Unit] = {"fp32": "cuda_core", "tf32": "tensor_core", "fp8": "tensor_core", "fp4": "tensor_core"}
 
 
@@ -30,6 +36,7 @@ class Kernel(NamedTuple):
     unit: Literal["tensor_core", "cuda_core", "by_dtype"] | None = None
     precision: Precision | None = None
     gradient: Literal["input", "weight"] | None = None
+    has_one_precision: bool = False
 
 
 @cache
@@ -46,12 +53,10 @@ def may_multiply(name: str) -> bool:
 def signature(name: str) -> str:
     """The name without its return type and parameter list."""
     name = _RETURN_TYPE.sub("", name[:_MAX_NAME].replace("(anonymous namespace)::", "").replace("<unnamed>::", ""))
-    depth = 0
-    for bracket in re.finditer(r"[<>(]", name):
-        depth += {"<": 1, ">": -1, "(": 0}[bracket[0]]
-        if bracket[0] == "(" and depth <= 0:
-            return name[: bracket.start()]
-    return name
+    end = name.find("(")
+    while end >= 0 and name.count("<", 0, end) > name.count(">", 0, end):
+        end = name.find("(", end + 1)
+    return name[:end] if end >= 0 else name
 
 
 def short_name(name: str) -> str:
@@ -77,73 +82,68 @@ def _function(whole: str) -> str:
 
 
 @cache
-def _patterns() -> list[tuple[str, Callable[[str], object], dict[str, Any]]]:
-    """Every pattern in order: its kind, its test and its rule."""
-    exact, any_case = re.VERBOSE, re.VERBOSE | re.IGNORECASE | re.ASCII
-    names_arithmetic = re.compile(rules()["arithmetic_words"], any_case).search
-
-    def family(pattern: str) -> Callable[[str], object]:
-        starts = re.compile(pattern, any_case).match
-        return lambda function: starts(function) and not names_arithmetic(function)
-
-    tests: dict[str, Callable[[str], Callable[[str], object]]] = {
-        "kernel": lambda pattern: re.compile(pattern, exact).fullmatch,
-        "family": family,
-        "template": lambda pattern: re.compile(pattern, exact).match,
-        "function": lambda pattern: re.compile(pattern, any_case).search,
-        "anywhere": lambda pattern: re.compile(pattern, any_case).search,
-    }
-    return [
-        (kind, test(rule[kind]), rule) for rule in rules()["kernels"] for kind, test in tests.items() if kind in rule
-    ]
-
-
-@cache
-def _rule(name: str) -> dict[str, Any]:
-    """The first rule that matches, or an empty one."""
-    whole = signature(name)
-    function = _function(whole)
-    texts = {
-        "kernel": function.rpartition("::")[2],
-        "family": function,
-        "template": whole,
-        "function": function,
-        "anywhere": whole,
-    }
-    return next((rule for kind, test, rule in _patterns() if test(texts[kind])), {})
-
-
-@cache
-def classify(name: str) -> Kernel:
-    if not (rule := _rule(name)):
-        return Kernel(name)
-    if rule["role"] != "math":
-        return Kernel(name, rule["role"], rule["category"])
-    whole = signature(name)
-    return Kernel(
-        name,
-        "math",
-        rule.get("category") or ("convolution" if _CONVOLUTION.search(whole) else "matmul"),
-        rule.get("unit"),
-        rule.get("precision") or _first_match("precisions", whole, rule.get("among")),
-        _first_match("gradients", whole),
+def _patterns(*kinds: str) -> Patterns[tuple[int, str]]:
+    """By the number of their rule, and their kind."""
+    numbered = enumerate(rules()["kernels"])
+    return Patterns(
+        {
+            (number, kind): _SEARCHES[kind].format(rule[kind])
+            for number, rule in numbered
+            for kind in kinds
+            if kind in rule
+        }
     )
 
 
 @cache
-def _table(table: str) -> dict[str, re.Pattern[str]]:
-    return {key: re.compile(pattern) for key, pattern in rules()[table].items()}
+def _names_arithmetic(function: str) -> bool:
+    return bool(re.search(rules()["arithmetic_words"], function, re.VERBOSE | re.IGNORECASE | re.ASCII))
+
+
+def _rule(whole: str) -> dict[str, Any]:
+    """The first rule that matches a signature, or an empty one."""
+    function = _function(whole)
+    found = _patterns("kernel", "family", "function").matching(function)
+    for number, kind in sorted(found + _patterns("template", "anywhere").matching(whole)):
+        rule = rules()["kernels"][number]
+        if kind != "family" or not (
+            _names_arithmetic(function) or ("unless" in rule and rule["unless"] in function.lower())
+        ):
+            return rule
+    return {}
+
+
+@cache
+def classify(name: str) -> Kernel:
+    if not (rule := _rule(whole := signature(name))):
+        return Kernel(name)
+    if rule["role"] != "math":
+        return Kernel(name, rule["role"], rule["category"])
+    return Kernel(
+        name,
+        "math",
+        rule.get("category") or _first_match("categories", whole) or "matmul",
+        rule.get("unit"),
+        rule.get("precision") or _first_match("precisions", whole, rule.get("among")),
+        _first_match("gradients", whole),
+        "precision" in rule,
+    )
+
+
+@cache
+def _table(table: str) -> Patterns[str]:
+    return Patterns(rules()[table])
 
 
 def _first_match(table: str, text: str, among: list[str] | None = None) -> Any:
-    patterns = _table(table)
-    return next((key for key in (patterns if among is None else among) if patterns[key].search(text)), None)
+    found = _table(table).matching(text)
+    return next((key for key in (found if among is None else among) if key in found), None)
 
 
 def unit_and_precision(kernel: Kernel, work: Work, gpu: Gpu | None) -> tuple[Unit, Precision]:
     """Where a kernel that does arithmetic did it. The name comes first; the operator fills what that leaves open."""
-    if kernel.unit in ("tensor_core", "cuda_core") and (always := _rule(kernel.name).get("precision")):
-        return kernel.unit, always
+    if kernel.unit in ("tensor_core", "cuda_core") and kernel.has_one_precision and kernel.precision:
+        return kernel.unit, kernel.precision
     inputs = PRECISION_OF_DTYPE.get(work.dtype, "unknown")
     amd = is_amd(gpu) or kernel.name.startswith(("Cijk_", "Custom_Cijk_"))
     if kernel.unit == "tensor_core":

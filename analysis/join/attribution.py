@@ -40,14 +40,15 @@ def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     calls = indices(events.category.isin("runtime"))
     launch = events.host_calls(on_device)
     runtime = calls[events.name[calls].test(_STARTS_GPU_WORK.search) | mask_of(launch, len(events))[calls]]
-    first_call = events.correlation[calls].min(initial=np.iinfo(np.int64).max)
+    first_call = events.correlation[calls].min() if len(calls) else np.inf
     unlinked = (launch == NONE) & (events.correlation[on_device] > first_call)
-    owners, innermost = owning_operators(trace, formulas), Spans(events, events.category.isin("op"))
+    owners, is_op = owning_operators(trace, formulas), events.category.isin("op")
 
     silent = _silent_launches(events)
     captured = captured_launches(events, silent)
-    captures = describe_captures(events, captured, owners, innermost, formulas)
     never_ran = np.concatenate([silent[:0], *captured.values()])
+    innermost = Spans.over(events, is_op, np.append(launch, never_ran))
+    captures = describe_captures(events, captured, owners, innermost, formulas)
 
     is_replay = events.name.take(launch, "").test(GRAPH_LAUNCH.match)
     whole_graph = events.name[on_device].isin(WHOLE_GRAPH)
@@ -65,7 +66,7 @@ def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     incomplete = take(mask_of(owners.around(lost), len(events)), owner, False)
     reason: Coded[str | None] = Coded(
         np.select(
-            [whole_graph, unlinked, launch == NONE, incomplete, (operator == NONE) & (not len(innermost.rows))],
+            [whole_graph, unlinked, launch == NONE, incomplete, (operator == NONE) & (not is_op.any())],
             [1, 2, 3, 4, 5],
             0,
         ),

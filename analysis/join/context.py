@@ -152,9 +152,10 @@ def _class_of_mark(text: str | None) -> str | None:
 
 def _paths(names: Coded[str], spans: Spans, innermost: Array) -> Coded[tuple[str, ...]]:
     """The names around each span. Each distinct path is built once, from the path one level up."""
-    parent = np.full(len(names), NONE)
+    if not len(spans.rows):
+        return Coded.full(len(innermost), ())
+    parent, path_of = np.full((2, len(names)), NONE, np.int32)
     parent[spans.rows] = spans.parents
-    path_of = np.full(len(names), NONE)
     paths: list[tuple[str, ...]] = []
     levels: list[range] = []
     for rows in spans.levels():

@@ -46,7 +46,7 @@ def _lengths(queries: int, keys: int, squares: int, products: int) -> Lengths | 
 
 
 def engine_labels(events: Events) -> Spans:
-    return Spans(events, events.category.isin("label") & events.name.test(batch_of))
+    return Spans(events, events.name.test(batch_of, among=events.category.isin("label")))
 
 
 def batches(events: Events, rows: Array) -> Coded[Batch | None]:

@@ -112,9 +112,8 @@ def match_replays(
     @cache
     def fitting(names: bytes, streams: bytes, graph: str | None, earlier: int) -> dict[Capture, list[int]]:
         traits = [classify(events.name.values[code]) for code in np.frombuffer(names, events.name.codes.dtype)]
-        lanes = {
-            lane for lane, each in zip(np.frombuffer(streams, np.int64), traits, strict=True) if each.role == "math"
-        }
+        on_streams = zip(np.frombuffer(streams, events.stream.dtype), traits, strict=True)
+        lanes = {lane for lane, each in on_streams if each.role == "math"}
         seen = [each for each in captures[:earlier] if each.graph == graph]
         # Parallel branches run in any order.
         orderly = [each for each in (seen[-1:] if graph else seen) if not (each.branches and len(lanes) > 1)]
@@ -122,10 +121,13 @@ def match_replays(
         return {each: found for each, found in fits.items() if len(found) == len(each.launches)} or fits
 
     starts = np.array([each.start_ns for each in captures], np.int64)
-    for index in np.argsort(events.start_ns[calls]).tolist():
+    captured_before = np.searchsorted(starts, events.start_ns[calls])
+    failures[launched & (captured_before == 0)[groups.ids]] = 1
+    in_order = np.argsort(events.start_ns[calls])
+    for index in in_order[captured_before[in_order] > 0].tolist():
         members, graph = members_of[index][launched[members_of[index]]], graphs[index]
         members = members[np.argsort(events.start_ns[kernels[members]], kind="stable")]
-        rows, earlier = kernels[members], int(np.searchsorted(starts, events.start_ns[calls[index]]))
+        rows, earlier = kernels[members], int(captured_before[index])
         fits = fitting(events.name.codes[rows].tobytes(), events.stream[rows].tobytes(), graph, earlier)
         candidates = _of_the_steps_size(list(fits), None if graph else tokens[index], blocks_of[members])
         if chosen := _in_order(candidates, captures, latest.get(steps[index]), bool(tokens[index])):

@@ -120,7 +120,7 @@ def _judged(trace: Trace, table: Launches) -> Launches:
         call_unit=table.unit[speaker],
         call_precision=table.precision[speaker],
         calls=leader == position,
-        launches=np.ones(len(table), np.int64),
+        launches=np.ones(len(table), bool),
     )
 
 

@@ -80,8 +80,7 @@ class Descriptions(Table):
 
     @property
     def is_host_copy(self) -> Mask:
-        crossing: Mask = self.kind.isin("memcpy") & self.kernel.test(_CROSSES.search)
-        return crossing
+        return self.kernel.test(_CROSSES.search, among=self.kind.isin("memcpy"))
 
 
 class Amounts(Table):

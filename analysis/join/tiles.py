@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from torchflops.analysis.devices.kernels import rules, signature
+from torchflops.analysis.devices.patterns import Patterns
 from torchflops.analysis.formulas.work import Gemm
 
 
@@ -16,9 +17,14 @@ class Tiling(NamedTuple):
 
 
 @cache
+def _schemes() -> Patterns[re.Pattern[str]]:
+    return Patterns({re.compile(rule["pattern"]): rule["pattern"] for rule in rules()["tiles"]})
+
+
+@cache
 def _tile(kernel: str) -> dict[str, int] | None:
-    for rule in rules()["tiles"]:
-        if found := re.search(rule["pattern"], signature(kernel)):
+    for scheme in _schemes().matching(whole := signature(kernel)):
+        if found := scheme.search(whole):
             sizes = {name: int(size) for name, size in found.groupdict().items()}
             return sizes if all(sizes.values()) else None
     return None

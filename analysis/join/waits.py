@@ -46,7 +46,8 @@ def host_waits(events: Events, context: Context, table: Launches, steps: StepSpa
     launchers = table.host_call[table.kind.isin("kernel") & (table.host_call != NONE)]
     own = np.isin(events.thread[calls], events.thread[launchers])  # another thread's wait holds nothing up
     calls, synchronises = calls[own], synchronises[own]
-    operators = _outermost_operators(events, calls)
+    is_aten = events.name.test(lambda name: name.startswith("aten::"))
+    operators = Spans.over(events, is_aten, calls).outermost().around(calls)
     return Waits(
         call=apply(_as_written, events.name.take(operators, None), events.name[calls]).distinct(),
         step=step_numbers(events, steps, calls),
@@ -67,14 +68,6 @@ def _busy_during(table: Launches, starts: Array, lengths: Array) -> Array:
     first, last = np.searchsorted(ends, starts), np.searchsorted(table.start_ns, starts + lengths)
     during: Array = (busy[last] - busy[first]).clip(0, lengths).astype(np.int64)
     return during
-
-
-def _outermost_operators(events: Events, calls: Array) -> Array:
-    """Of a million operators, few last over one of these calls."""
-    middles = np.sort(events.start_ns[calls] + events.duration_ns[calls] // 2)
-    following = np.append(middles, np.iinfo(np.int64).max)[np.searchsorted(middles, events.start_ns)]
-    rows = indices(following <= events.start_ns + events.duration_ns)
-    return Spans(events, rows[events.name[rows].test(lambda name: name.startswith("aten::"))]).outermost().around(calls)
 
 
 def _as_written(operator: str | None, call: str) -> str:

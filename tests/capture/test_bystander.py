@@ -50,11 +50,11 @@ def behaves_the_same(body, number=None):
 
 
 def test_it_sees_its_own_main_module_threads_functions_and_handlers():
-    for shadow in ("psutil", "typer", "msgspec", "pyarrow"):
+    for shadow in ("psutil", "click", "msgspec", "pyarrow"):
         script("OWN = True", f"{shadow}.py")
     output, status = behaves_the_same("""
-        import pickle, msgspec, psutil, pyarrow, typer, warnings
-        print(psutil.OWN, typer.OWN, msgspec.OWN, pyarrow.OWN, type(__builtins__), sorted(globals()), sys.path)
+        import pickle, msgspec, psutil, pyarrow, click, warnings
+        print(psutil.OWN, click.OWN, msgspec.OWN, pyarrow.OWN, type(__builtins__), sorted(globals()), sys.path)
         print(threading.enumerate() == [threading.main_thread()], sys.getprofile(), sys._getframe().f_back)
         print([signal.getsignal(each) for each in sorted(signal.valid_signals())], signal.pthread_sigmask(0, []))
         for function in (os.system, os._exit, os.kill, threading.Thread.start, torch.nn.Linear(2, 2).__call__):

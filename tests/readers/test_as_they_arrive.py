@@ -141,7 +141,7 @@ def test_workers_and_the_command_end_together(victim):
 
 def test_analysis_needs_neither_fork_nor_unixs_modules():
     code = """
-import multiprocessing, os, signal, sys, numpy, pyarrow.parquet, typer, zoneinfo
+import multiprocessing, os, signal, sys, numpy, pyarrow.parquet, click, zoneinfo
 multiprocessing.set_start_method("spawn")
 sys.platform = "darwin"
 sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "termios"]))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from torchflops.columns import NONE, Array, indices
+from torchflops.columns import Array, indices
 from torchflops.trace import Trace
 from torchflops.trace.events import Events
 
@@ -42,13 +42,8 @@ def with_captures(trace: Trace, captures: Sequence[Trace]) -> Trace:
     parts = [trace.events]
     for capture in reversed([each.events for each in captures if (each.metadata.rank or 0) == rank]):
         room = parts[-1].start_ns.min(initial=2**62) - (capture.start_ns + capture.duration_ns).max() - 1
-        numbers = capture.correlation + 1 + max(each.correlation.max(initial=0) for each in (parts[0], parts[-1]))
-        parts.append(
-            capture.assign(
-                start_ns=capture.start_ns + room,
-                correlation=np.where(capture.correlation == NONE, NONE, numbers),
-            )
-        )
+        highest = max(int(each.correlation.max(initial=0)) for each in (parts[0], parts[-1]))
+        parts.append(capture.renumbered(highest + 1).assign(start_ns=capture.start_ns + room))
     if len(parts) == 1:
         return trace
     events, counted = Events.concat(parts), trace.metadata.events

@@ -71,6 +71,11 @@ class Events(Table):
         """Only an operator that runs with gradients enabled has a sequence number and no forward thread."""
         return self.category.isin("op") & (self.sequence != NONE) & (self.forward_thread <= 0)
 
+    def renumbered(self, shift: int) -> "Events":
+        """With `correlation` out of the way of another trace's."""
+        numbers = self.correlation.astype(np.int64)
+        return self.assign(correlation=np.where(numbers == NONE, NONE, numbers + shift))
+
     def host_calls(self, on_device: Rows) -> Rows:
         """The runtime call that started each kernel or copy.
 
@@ -85,6 +90,8 @@ _NARROW = ("device", "forward_thread")
 INTEGER_COLUMNS: dict[str, Any] = {
     name: np.int32 if name in _NARROW else np.int64 for name, kind in Events.__annotations__.items() if kind == Integers
 }
+IDENTIFIERS = ("thread", "stream", "correlation", "external_id", "sequence")
+"""Readers may hold these `narrowed`."""
 TEXT_COLUMNS = tuple(name for name in Events.declared() if name not in INTEGER_COLUMNS)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from torchflops.columns import NONE, Array, Coded, Column
+from torchflops.columns import NONE, Array, Coded, Column, narrowed
 from torchflops.errors import TorchflopsError, plural
 from torchflops.files import atomic
 from torchflops.trace import Trace
 from torchflops.trace.arrow import coded, filled, in_arrows_memory
-from torchflops.trace.events import INTEGER_COLUMNS, MAX_EVENTS, TEXT_COLUMNS, Events
+from torchflops.trace.events import IDENTIFIERS, INTEGER_COLUMNS, MAX_EVENTS, TEXT_COLUMNS, Events
 from torchflops.trace.metadata import FORMAT_VERSION, Metadata, stored_metadata
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ _KEY = "torchflops"
 # pandas keeps this key as `DataFrame.attrs`, so a trace that it filters and saves again still has its metadata.
 _PANDAS_KEY = "PANDAS_ATTRS"
 _COUNTING_UP = ("start_ns", "correlation", "external_id", "sequence")
+_NEVER_NULL = ("category", "name", "start_ns", "duration_ns")
 _MAX_UNPACKED_BYTES = 2**34
 
 
@@ -34,7 +35,7 @@ def write_parquet(trace: Trace, path: Path, *, overwrite: bool) -> None:
     order = np.lexsort((events.start_ns, events.category.codes))
     metadata = msgspec.structs.replace(trace.metadata, events=len(events))
     table = pa.Table.from_arrays(
-        [_to_arrow(column[order]) for column in events.columns.values()], names=list(events.columns)
+        [_to_arrow(name, column[order]) for name, column in events.columns.items()], names=list(events.columns)
     )
     plain = [*_COUNTING_UP, "duration_ns"]
     with (
@@ -66,15 +67,9 @@ def read_parquet(file: "SupportsRead[bytes]") -> Trace:
         metadata = _metadata(footer.metadata or {})
         _check_layout(footer)
         reader = pq.ParquetFile(content, metadata=footer, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True)
-        table = reader.read([*TEXT_COLUMNS, *INTEGER_COLUMNS])
-        events = Events(
-            **{name: coded(table[name]) for name in TEXT_COLUMNS},
-            **{name: _integers(table[name], dtype) for name, dtype in INTEGER_COLUMNS.items()},
-        )
+        events = Events(**{name: _column(name, reader.read([name])[name]) for name in Events.declared()})
     except (pa.ArrowException, OSError, ValueError) as error:
         raise TorchflopsError(f"the Parquet file is cut off or damaged ({error})") from error
-    if nulls := [name for name in ("category", "name", "start_ns", "duration_ns") if table[name].null_count]:
-        raise TorchflopsError(f"the column {nulls[0]} has nulls, as a join or an edit can leave; drop or fill them")
     if metadata.events not in (None, len(events)):
         metadata.complete = False
         metadata.notes.append(
@@ -115,14 +110,14 @@ def _check_layout(footer: Any) -> None:
         raise TorchflopsError(f"the trace is past the limit of {MAX_EVENTS:,} events or 16 GiB unpacked")
 
 
-def _to_arrow(column: Column) -> Any:
+def _to_arrow(name: str, column: Column) -> Any:
     if not isinstance(column, Coded):
-        return _with_nulls(column, column != NONE)
+        return _with_nulls(column.astype(INTEGER_COLUMNS[name], copy=False), column != NONE)
     column = column.distinct()
     encoded = [(value or "").encode(errors="replace") for value in column.values]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     values = pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
-    codes = _with_nulls(column.codes, ~column.isin(None))
+    codes = _with_nulls(column.codes.astype(np.int32), ~column.isin(None))
     return pa.DictionaryArray.from_buffers(pa.dictionary(codes.type, pa.string()), len(codes), codes.buffers(), values)
 
 
@@ -131,9 +126,15 @@ def _with_nulls(values: Array, valid: Array) -> Any:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def _integers(column: Any, dtype: Any) -> Array:
+def _column(name: str, column: Any) -> Column:
+    if column.null_count and name in _NEVER_NULL:
+        raise TorchflopsError(f"the column {name} has nulls, as a join or an edit can leave; drop or fill them")
+    if name in TEXT_COLUMNS:
+        return coded(column)
+    dtype = INTEGER_COLUMNS[name]
     if column.null_count == len(column):
         return np.broadcast_to(dtype(NONE), len(column))
     if column.type != (wanted := pa.from_numpy_dtype(dtype)):
         column = column.cast(wanted)  # pandas saves integers with gaps as floats
-    return np.concatenate([filled(chunk, dtype, NONE) for chunk in column.chunks if len(chunk)])
+    numbers = np.concatenate([filled(chunk, dtype, NONE) for chunk in column.chunks if len(chunk)])
+    return narrowed(numbers) if name in IDENTIFIERS else numbers

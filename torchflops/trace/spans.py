@@ -8,6 +8,8 @@ import numpy as np
 from torchflops.columns import NONE, Array, Groups, indices, take
 from torchflops.trace.events import Events
 
+_ROWS_AT_A_TIME = 2**16
+
 
 class Spans:
     """Some of a trace's events, as nested intervals. Every answer is a row of the trace, or NONE.
@@ -18,12 +20,24 @@ class Spans:
     def __init__(self, events: Events, rows: Array, *, any_thread: bool = False) -> None:
         rows = indices(rows) if rows.dtype == bool else rows
         self._events, self._any_thread = events, any_thread
-        keys = (events.external_id[rows], -events.duration_ns[rows], events.start_ns[rows], self._threads(rows))
-        in_order = np.all(np.diff(keys[2]) > 0) and np.all(keys[3] == keys[3][:1])
-        self.rows: Array = rows if in_order else rows[np.lexsort(keys)]
-        self._start = events.start_ns[self.rows]
-        self._end = self._start + events.duration_ns[self.rows]
-        self._thread = self._threads(self.rows)
+        start, thread = events.start_ns[rows], self._threads(rows)
+        if not (np.all(start[1:] > start[:-1]) and np.all(thread == thread[:1])):
+            order = np.lexsort((events.external_id[rows], -events.duration_ns[rows], start, thread))
+            rows, start, thread = rows[order], start[order], thread[order]
+        self.rows: Array = rows
+        self._start, self._end, self._thread = start, start + events.duration_ns[rows], thread
+
+    @staticmethod
+    def over(events: Events, among: Array, rows: Array) -> "Spans":
+        """Only those that last over the middle of one of `rows`, which may be few of millions."""
+        rows = rows[rows != NONE]
+        middles = np.append(np.sort(events.start_ns[rows] + events.duration_ns[rows] // 2), np.iinfo(np.int64).max)
+        kept = among.copy()
+        for first in range(0, len(events), _ROWS_AT_A_TIME):
+            piece = slice(first, first + _ROWS_AT_A_TIME)
+            start = events.start_ns[piece]
+            kept[piece] &= middles[np.searchsorted(middles, start)] <= start + events.duration_ns[piece]
+        return Spans(events, kept)
 
     def _threads(self, rows: Array) -> Array:
         threads: Array = np.zeros(len(rows), np.int64) if self._any_thread else self._events.thread[rows]

@@ -51,7 +51,7 @@ def float32(gpu: Ledger, run: Circumstances) -> Iterator[Finding]:
     slow &= (
         gpu.category.isin("matmul", "convolution") & gpu.math_attention.isin(None) & ~gpu.gemm.test(_is_matrix_vector)
     )
-    slow &= ~gpu.kernel.test(re.compile("depthwise|c1_k1|shmem_tiling|RNN_").search)
+    slow &= ~gpu.kernel.test(re.compile("depthwise|c1_k1|shmem_tiling|RNN_").search, among=slow)
     if len(rows := gpu[slow]):
         if _tensor_peak(rows.device.at(0), "tf32"):
             lines = {
@@ -132,7 +132,7 @@ def math_attention(gpu: Ledger, run: Circumstances) -> Iterator[Finding]:
 
 
 def transposes(gpu: Ledger, run: Circumstances) -> Iterator[Finding]:
-    if len(rows := gpu[gpu.category.isin("convolution") & gpu.kernel.test(_TRANSPOSE.search)]):
+    if len(rows := gpu[gpu.kernel.test(_TRANSPOSE.search, among=gpu.category.isin("convolution"))]):
         yield Finding(
             "layout_transposes",
             "Tensors are transposed around convolutions",
@@ -163,8 +163,8 @@ def slow_attention(gpu: Ledger, run: Circumstances) -> Iterator[Finding]:
         )
 
     for name, (pattern, share) in _OLDER_ATTENTION.items():
-        older = gpu.kernel.test(pattern.search) & gpu.device.test(has_newer)
-        if len(rows := gpu[older & (gpu.ideal_ns > _FILLS_THE_GPU * gpu.duration_ns)]):
+        older = gpu.kernel.test(pattern.search, among=gpu.ideal_ns > _FILLS_THE_GPU * gpu.duration_ns)
+        if len(rows := gpu[older & gpu.device.test(has_newer)]):
             yield Finding(
                 "slow_attention",
                 f"Attention runs on {name}, which was written for older GPUs",

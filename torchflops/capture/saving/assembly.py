@@ -113,9 +113,8 @@ def joined(traces: Sequence[Trace]) -> Trace:
     metadata = max(traces, key=lambda trace: len(trace.metadata.gpus)).metadata
     periods, highest = [], NONE
     for trace in traces:  # CUPTI numbers its launches anew after it has been detached
-        numbers = trace.events.correlation
-        shift = max(highest + 1 - numbers[numbers != NONE].min(initial=highest + 1), 0)
-        periods.append(trace.events.assign(correlation=np.where(numbers == NONE, NONE, numbers + shift)))
+        numbers = trace.events.correlation.astype(np.int64)
+        periods.append(trace.events.renumbered(highest + 1 - numbers[numbers != NONE].min(initial=highest + 1)))
         highest = periods[-1].correlation.max(initial=highest)
     return Trace(Events.concat(periods), metadata)
 

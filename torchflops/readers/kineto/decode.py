@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, field
 
-from torchflops.columns import NONE, Array, Coded, Integers, Table
+from torchflops.columns import NONE, Array, Coded, Integers, Table, narrowed
 from torchflops.errors import ForeignFileError, TorchflopsError
 from torchflops.readers.kineto.repair import repairs
 
@@ -162,7 +162,7 @@ def _columns(events: list[_Event]) -> Decoded:
 
 
 def _integers(values: list[int | None]) -> Array:
-    return np.array([NONE if value is None else value for value in values], np.int64)
+    return narrowed(np.array([NONE if value is None else value for value in values], np.int64))
 
 
 def _nanoseconds(microseconds: bytes) -> Array:

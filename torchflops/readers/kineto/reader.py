@@ -1,13 +1,14 @@
 """Turns a stock Kineto trace into ours."""
 
 import zlib
+from itertools import islice
 from typing import IO, Any
 
 import msgspec
 import numpy as np
 
 from torchflops import markers
-from torchflops.columns import NONE, Coded, apply, indices
+from torchflops.columns import NONE, Array, Coded, apply, indices, narrowed
 from torchflops.errors import ForeignFileError, TorchflopsError
 from torchflops.parallel import map_buffers
 from torchflops.readers.kineto.batches import batches
@@ -16,6 +17,7 @@ from torchflops.readers.opened import Opened
 from torchflops.trace import Trace
 from torchflops.trace.events import (
     DEVICE_CATEGORIES,
+    IDENTIFIERS,
     INTEGER_COLUMNS,
     MAX_EVENTS,
     EventCategory,
@@ -42,6 +44,7 @@ _CATEGORIES: dict[str, EventCategory] = {
     "python_function": "python",
     "trace": "window",
 }
+_BATCHES_MERGED = 32  # at a time, since each holds its own copy of the names and shapes
 _JSON_COLUMNS = ("input_dims", "input_types", "input_values", "input_strides", "grid", "block")
 _NUMBER_COLUMNS = ("forward_thread", "device", "stream", "bytes")
 _ATTRIBUTES = Arguments.__struct_fields__[Arguments.__struct_fields__.index("registers") :]
@@ -52,11 +55,12 @@ def read(opened: Opened) -> Trace:
 
 
 def read_kineto(file: IO[bytes] | Opened, workers: int = 1) -> Trace:
-    tables, facts, events_read = [], {}, 0
-    for batch in map_buffers(decode_batch, batches(file), workers):
-        tables.append(batch.events)
-        facts.update(batch.facts)
-        if (events_read := events_read + len(batch.events)) > MAX_EVENTS:
+    tables, facts = list[Decoded](), dict[str, Any]()
+    stream = map_buffers(decode_batch, batches(file), workers)
+    while some := list(islice(stream, _BATCHES_MERGED)):
+        tables.append(Decoded.concat([batch.events for batch in some]))
+        facts.update(fact for batch in some for fact in batch.facts.items())
+        if sum(map(len, tables)) > MAX_EVENTS:
             raise TorchflopsError(f"the trace is past the limit of {MAX_EVENTS:,} events")
     decoded = Decoded.concat(tables)
     tables.clear()
@@ -74,10 +78,9 @@ def _events(decoded: Decoded, base_ns: int) -> Events:
     identity = decoded.identity.map(lambda each: _identity(*each))
     arguments = decoded.arguments.map(msgspec.json.Decoder(Arguments).decode)
     category = identity.map(lambda each: each[0]).distinct()
-    on_device = category.isin(*DEVICE_CATEGORIES)
 
     def numbers(name: str) -> Any:
-        return arguments.map(lambda each: _integer(getattr(each, name))).array(INTEGER_COLUMNS[name])
+        return _numbers(name, arguments.map(lambda each: _integer(getattr(each, name))))
 
     def compact_json(name: str) -> Coded[str | None]:
         raw = arguments.map(lambda each: str(getattr(each, name), "utf-8", "replace")).distinct()
@@ -91,18 +94,23 @@ def _events(decoded: Decoded, base_ns: int) -> Events:
     merged = apply(
         lambda each, text: to_attributes(from_attributes(text) | each[3]), identity[marked], attributes[marked]
     )
+    decoded.start_ns += base_ns
     return event_table(
         len(decoded),
-        **decoded.select("duration_ns", "correlation", "external_id", "sequence").columns,
+        **decoded.select("start_ns", "duration_ns", "correlation", "external_id", "sequence").columns,
         **inputs,
         **{name: numbers(name) for name in _NUMBER_COLUMNS},
         category=category,
         tensor_device=arguments.map(lambda each: each.tensor_device).distinct(),
         name=identity.map(lambda each: each[1]).distinct(),
-        thread=np.where(on_device, NONE, identity.map(lambda each: each[2]).array(np.int64)),
-        start_ns=decoded.start_ns + base_ns,
+        thread=_numbers("thread", identity.map(lambda each: NONE if each[0] in DEVICE_CATEGORIES else each[2])),
         attributes=attributes.replace(marked, merged).distinct(),
     )
+
+
+def _numbers(name: str, column: Coded[int]) -> Array:
+    values = np.array(column.values, INTEGER_COLUMNS[name])
+    return (narrowed(values) if name in IDENTIFIERS else values)[column.codes]
 
 
 def _identity(category: str | None, name: str | None, thread: int | str | None) -> tuple[str, str, int, dict[str, Any]]:
