@@ -55,7 +55,7 @@ def _solve(call: _Routine) -> Work:
 def _least_squares(call: _Routine) -> Work:
     (short, long), sides = sorted(call.sizes[:2]), call.matrix(2).numel
     solving = sides * (4 * long * short - short**2) * call.matrix(0).real_multiplies
-    return _sum(linalg.qr(call.matrix(0, 1)), Work(solving))
+    return _sum(linalg.factor_qr(call.matrix(0, 1)), Work(solving))
 
 
 _COUNTS: dict[str, Callable[[_Routine], Work]] = {
@@ -84,7 +84,7 @@ _COUNTS: dict[str, Callable[[_Routine], Work]] = {
     "posv sysv hesv": lambda call: _sum(linalg.cholesky(call.matrix(0, 0)), _solve(call)),
     "getri": lambda call: _sum(linalg.inverse(a := call.matrix(0, 0)), Work(-linalg.lu(a).flops)),
     "potri": lambda call: linalg.cholesky_inverse(call.matrix(0, 0)),
-    "geqrf gelqf geqlf gerqf": lambda call: linalg.qr(call.matrix(0, 1)),
+    "geqrf gelqf geqlf gerqf": lambda call: linalg.factor_qr(call.matrix(0, 1)),
     "orgqr ungqr": lambda call: linalg.form_q(call.matrix(0, 1), call.matrix(2)),
     "ormqr unmqr": lambda call: linalg.apply_q(c := call.matrix(0, 1), call.matrix(2), c, not call.side),
     "gels": _least_squares,

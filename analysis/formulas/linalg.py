@@ -6,7 +6,7 @@ from typing import Any
 
 from torchflops.analysis.formulas import reasons
 from torchflops.analysis.formulas.arguments import Tensor
-from torchflops.analysis.formulas.registry import formula
+from torchflops.analysis.formulas.registry import Call, Formula, add, formula
 from torchflops.analysis.formulas.work import Work, unknown
 
 
@@ -29,17 +29,31 @@ def lu(a: Tensor, *_: Any) -> Work:
     return _each_matrix(long * short**2 - Fraction(short**3, 3), a)
 
 
-@formula("other", "geqrf", "linalg_qr")
-def qr(a: Tensor, *_: Any) -> Work:
-    """The factorisation alone: a trace does not say whether `linalg_qr` also formed Q."""
+@formula("other", "geqrf")
+def factor_qr(a: Tensor, *_: Any) -> Work:
     short, long = sorted(a.shape[-2:])
     return _each_matrix(2 * long * short**2 - Fraction(2 * short**3, 3), a)
 
 
+def _forming_q(m: int, n: int, reflectors: int) -> Fraction:
+    return 4 * m * n * reflectors - 2 * (m + n) * reflectors**2 + Fraction(4 * reflectors**3, 3)
+
+
 @formula("other", "linalg_householder_product")
 def form_q(a: Tensor, reflectors: Tensor, *_: Any) -> Work:
-    (m, n), k = a.shape[-2:], reflectors.shape[-1]
-    return _each_matrix(4 * m * n * k - 2 * (m + n) * k**2 + Fraction(4 * k**3, 3), a)
+    return _each_matrix(_forming_q(a.shape[-2], a.shape[-1], reflectors.shape[-1]), a)
+
+
+def qr(call: Call) -> Work:
+    """A trace lacks arguments that are text. The join infers the mode, and gives it as an attribute."""
+    a, *others = call.arguments
+    mode = call.attributes.get("mode") or next((each for each in others if isinstance(each, str)), "reduced")
+    m, short = a.shape[-2], min(a.shape[-2:])
+    forming = 0 if mode == "r" else _forming_q(m, m if mode == "complete" else short, short)
+    return Work(factor_qr(a).flops + _each_matrix(forming, a).flops, "conventional")
+
+
+add(Formula(qr, "other"), "linalg_qr")
 
 
 @formula("other", "ormqr")

@@ -60,6 +60,11 @@ class Context:
             return np.zeros(len(rows), bool)
         return self._starts_after(self._differentiating.around(rows), self._nodes.around(rows))
 
+    def in_training_call(self, rows: Array) -> Array:
+        """Whether the outermost module around each event does anything with gradients."""
+        models = self._modules.outermost()
+        return take(models.holding(self._differentiating.rows), models.around(rows), False)
+
     def labels(self, rows: Array) -> Coded[tuple[str, ...]]:
         """The labels around each event, from the outermost in."""
         events = self._events

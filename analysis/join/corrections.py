@@ -10,7 +10,7 @@ from torchflops.analysis.formulas.opaque import INDUCTOR_CODE, TORCHSCRIPT_CODE
 from torchflops.analysis.formulas.registry import Formulas
 from torchflops.analysis.join.context import BACKWARD_NODE
 from torchflops.analysis.join.graphs import KERNEL_LAUNCH
-from torchflops.columns import NONE, Array, Coded, indices, lookup, mask_of, take
+from torchflops.columns import NONE, Array, Coded, apply, indices, lookup, mask_of, take
 from torchflops.markers import CPP_WRAPPER, CUBLAS_PRODUCT
 from torchflops.trace import Trace
 from torchflops.trace.events import DEVICE_CATEGORIES, Events, event_table, from_attributes, to_attributes
@@ -157,8 +157,26 @@ def _with_type(kind: str, types: str | None) -> str | None:
     return types and types.replace("unknown", kind)
 
 
+def with_qr_modes(events: Events) -> Events:
+    """Only if it forms Q does torch both copy and slice. It copies twice if Q is square and R has the input's size."""
+    if not len(calls := indices(events.name.isin("aten::linalg_qr"))):
+        return events
+    inner = ("aten::copy_", "aten::slice", "aten::clone", "aten::triu", "aten::triu_")
+    spans = Spans(events, events.name.isin("aten::linalg_qr", *inner))
+
+    def children(name: str) -> Array:
+        parents = spans.parents[events.name[spans.rows].isin(name) & (spans.parents != NONE)]
+        return np.bincount(parents, minlength=len(events))[calls]
+
+    copies, slices = children("aten::copy_"), children("aten::slice")
+    modes = Coded(np.select([copies * slices == 0, copies > 1], [0, 1], 2), ["r", "complete", "reduced"])
+    marked = apply(
+        lambda text, mode: to_attributes(from_attributes(text) | {"mode": mode}), events.attributes[calls], modes
+    )
+    return events.assign(attributes=events.attributes.replace(calls[copies + slices > 0], marked[copies + slices > 0]))
+
+
 def corrected(trace: Trace, formulas: Formulas, untimed: Array) -> Trace:
     events = with_node_numbers(without_tangents(with_launch_times(trace.events, untimed), formulas))
-    return Trace(
-        with_opaque_code(with_what_kernels_tell(with_cublas_launches(events)), trace.metadata.observed), trace.metadata
-    )
+    events = with_qr_modes(with_what_kernels_tell(with_cublas_launches(events)))
+    return Trace(with_opaque_code(events, trace.metadata.observed), trace.metadata)

@@ -19,11 +19,13 @@ def model_flops(events: Events, context: Context, table: Launches, places: Array
 def _evaluates_while_training(
     events: Events, context: Context, table: Launches, places: Array, backward: Array
 ) -> Array:
-    """Work without gradients that `record` took for an evaluation, or that some other training step does without."""
+    """Work outside the training pass that `record` took for an evaluation, or that some other step does without."""
     steps = Groups.of(table.step)
     trains = steps.max(backward) & ~table.step[steps.first].isin(None)
     plain = table.has_flops & table.phase.isin("forward") & trains[steps.ids]
     plain &= ~context.with_gradients(np.where(plain, places, NONE))
+    if plain.any():
+        plain &= ~context.in_training_call(np.where(plain, places, NONE))
     if steps.max(plain)[trains].all():
         plain &= (
             Spans(events, events.category.isin("evaluation")).around(np.where(plain, table.host_call, NONE)) != NONE

@@ -77,10 +77,14 @@ def _sizes(gemm: Gemm) -> tuple[int, ...]:
 
 
 def _gradients(gemm: Gemm, layout: str | None) -> Iterator[_Product]:
-    """The saved operand keeps its place in memory, and the incoming gradient may lie either way."""
+    """The saved operand keeps its place in memory, and the incoming gradient may lie either way.
+
+    For a transposed operand, autograd computes the transpose of the gradient.
+    """
     batch, m, n, k = gemm
     a, b = list(layout or "??")
     flipped = {"n": "t", "t": "n", "?": "?"}
     for free in "nt":
-        ways = ((m, k, n), free + flipped[b]), ((k, n, m), flipped[a] + free), ((n, k, m), free + a)
+        ways = [((m, k, n), free + flipped[b]), ((k, n, m), flipped[a] + free)]
+        ways += [((k, m, n), b + free)] * (a == "t") + [((n, k, m), free + a)] * (b != "n")
         yield from ((Gemm(batch, *sizes), layout and lies) for sizes, lies in ways)

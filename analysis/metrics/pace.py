@@ -15,7 +15,8 @@ _NEAREST_IN_TIME, _NEAREST_IN_LOAD = 40, 16
 _ENOUGH_OF_ONE_LOAD = 5
 _REACH = 0.75  # beyond the timed steps, as a share of their range
 _STILL_WARMING = 1.1
-_RARE, _STALLED = 8, 1.2  # the slowest step in so many is left out, and the rest's mean may be this much higher
+_STALLED = 1.2  # of the median
+_BY_CHANCE, _FEWEST_FOR_A_STALL = 2, 8  # so many stalls may not recur, each in no fewer steps than this
 _SAME_WORK = 1.02
 _IMPOSSIBLE = 0.8  # of a step's own kernel time, which the profiler stretches a little
 
@@ -72,15 +73,18 @@ def _estimates(steps: list[Recorded], timed: list[StepTiming]) -> Iterator[tuple
         elif grows[own.load]:
             estimate = _on_a_line(number[same], time[same], own.step)
         else:
-            estimate = _typical(time[same])
+            estimate = _pace_with_stalls(time[load == own.load]) or median(time[same].tolist())
         if estimate > _IMPOSSIBLE * step.least_ns:
             yield step.number, min(max(estimate, step.least_ns), step.step_ns) if varies[own.load] else estimate
 
 
-def _typical(times: Array) -> float:
-    """The median, unless stalls come often enough to set the pace, as those of a starved data loader do."""
-    middle, usual = median(times.tolist()), np.sort(times)[: len(times) - len(times) // _RARE]
-    return float(usual.mean()) if len(times) >= _RARE and usual.mean() > _STALLED * middle else middle
+def _pace_with_stalls(times: Array) -> float | None:
+    """The mean, if stalls recur in both halves of the steps and set the pace, as those of a starved data loader do."""
+    if len(times) < _FEWEST_FOR_A_STALL:
+        return None
+    usual = times.clip(max=np.sort(times)[-1 - min(_BY_CHANCE, len(times) // _FEWEST_FOR_A_STALL)])
+    stalled = min(half.mean() for half in np.array_split(usual, 2)) > _STALLED * median(times.tolist())
+    return float(usual.mean()) if stalled else None
 
 
 def _on_a_line(x: Array, y: Array, at: float) -> float:

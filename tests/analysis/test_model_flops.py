@@ -172,6 +172,44 @@ def test_each_generation_of_an_encoder_and_decoder_begins_with_its_encoder():
     )
 
 
+def test_work_without_gradients_inside_a_training_call_counts_in_whichever_steps_do_it():
+    class Routed(nn.Linear):
+        def forward(self, x, extra):
+            if extra:
+                with torch.no_grad():
+                    x = x @ X
+            return super().forward(x)
+
+    model = Routed(16, 16)
+    optimizer = torch.optim.SGD(model.parameters())
+    with torchflops.record("run.parquet"):
+        for step in range(4):
+            update(optimizer, model(X, step % 2))
+    assert steps_of().model_flops.tolist() == [2 * PRODUCT, 3 * PRODUCT] * 2
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(("frozen", "products"), [(False, 8), (True, 6)])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_square_products_that_lack_a_gradient_are_not_counted_again(checkpointed, frozen, products, backend):
+    weights, x = [randn(16, 16, requires_grad=not frozen) for _ in range(3)], randn(16, 16, requires_grad=frozen)
+
+    def block(x):
+        for weight in weights:
+            x = (x @ weight).sin()
+        return x
+
+    torch._dynamo.reset()
+    call = torch.compile(
+        lambda x: checkpoint(block, x, use_reentrant=False) if checkpointed else block(x), backend=backend
+    )
+    call(x).sum().backward()
+    with torchflops.record("run.parquet") as recording:
+        call(x).sum().backward()
+        recording.step()
+    assert steps_of().model_flops.tolist() == [products * PRODUCT]
+
+
 def test_a_model_without_weights_has_steps_and_a_loss_has_none():
     program = """
         import torch

@@ -101,6 +101,12 @@ def test_recurring_stalls_set_the_pace_and_a_later_slowdown_does_not():
     assert own_units() == about(5, 5, 5)
 
 
+@pytest.mark.parametrize(("stalls", "expected"), [(range(8, 999, 16), 8), ((40, 90), 2)])
+def test_a_stall_in_every_sixteenth_step_sets_the_pace_and_two_alone_do_not(stalls, expected):
+    loop(lambda step: (product(), 2 + 96 * (step in stalls))[1], 113)
+    assert own_units() == about(*[expected] * 3)
+
+
 @pytest.mark.parametrize("every", [1, 3])
 def test_loading_stays_with_training_and_an_evaluations_time_does_not(every):
     class Model(nn.Linear):

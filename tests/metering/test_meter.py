@@ -302,3 +302,8 @@ def test_tokens_may_be_a_tensor_and_bad_input_is_refused():
     for options in ({"mfu_peak": 0}, {"hardware": "H999"}, {"output": "steps.parquet"}):
         with pytest.raises(TorchflopsError):
             Meter(**options)
+
+
+def test_a_qr_is_counted_by_its_mode():
+    matrix = torch.ones(12, 12)
+    assert counts(lambda n: torch.linalg.qr(matrix, mode=["r", "reduced"][n]), 2) == [4 * 12**3 // 3, 8 * 12**3 // 3]

@@ -198,3 +198,25 @@ def test_attention_in_training_follows_masks_and_flags_that_come_late():
         train(rows)
 
     assert counts(step) == by_hand
+
+
+@pytest.mark.parametrize("parity", [0, 1])
+def test_checks_do_not_keep_in_step_with_a_change_in_every_second_step(parity):
+    class Sometimes(nn.Linear):
+        extra = False
+
+        def forward(self, x):
+            if self.extra:
+                with torch.no_grad():
+                    x @ self.weight
+            return super().forward(x)
+
+    model = Sometimes(WIDTH, WIDTH)
+    train = trainer_of(model)
+
+    def step(number):
+        model.extra = number >= 20 and number % 2 == parity
+        train()
+
+    found = counts(step, 140)[-2:]
+    assert found[parity] == found[1 - parity] + forward_flops(8, 1)

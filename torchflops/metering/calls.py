@@ -95,7 +95,7 @@ def _work_with(call: Call, data: tuple[tuple[str, tuple[int, ...]], ...]) -> Wor
 
 
 def _described(value: Any) -> Any:
-    """As a trace would give it."""
+    """As a trace would give it, but with its text."""
     if isinstance(value, torch.Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
         if value.is_nested:
@@ -105,7 +105,7 @@ def _described(value: Any) -> Any:
         return list(map(_described, value))
     if isinstance(value, torch.dtype):
         return arguments.NOT_RECORDED
-    return value if isinstance(value, int | float | complex) else None
+    return value if isinstance(value, int | float | complex | str) else None
 
 
 def signature(value: Any) -> object:

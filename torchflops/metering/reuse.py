@@ -75,7 +75,7 @@ class Reuse:
         if self.expected:
             self._complete(log)
             self._rested += 1
-            if log.spoiled or self._rested >= RECOUNT_EVERY or not may_rest:
+            if log.spoiled or self._rested + 1 >= RECOUNT_EVERY or not may_rest:
                 self.expected, self.wants_scrutiny = {}, True
                 self._rest(())
             return
