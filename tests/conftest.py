@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._dynamo  # or whichever test needs it first would record its import
 from hypothesis import HealthCheck, settings
 
 import torchflops

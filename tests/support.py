@@ -5,11 +5,15 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 import torchflops
 
 PRODUCT = "torch.ones(4, 5) @ torch.ones(5, 6)"
+IMPORT_FLOPS = 4 * (torch.__version__ < "2.8")
+"""torch's own two products, when its compiler is imported."""
+since_torch_2_9 = pytest.mark.skipif(torch.__version__ < "2.9", reason="uses what torch 2.9 added")
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 COMMAND = [sys.executable, "-m", "torchflops"]

@@ -6,15 +6,14 @@ from functools import partial
 import numpy as np
 
 from torchflops.analysis.devices.kernels import classify
-from torchflops.analysis.formulas.opaque import INDUCTOR_CODE, TORCHSCRIPT_CODE
 from torchflops.analysis.formulas.registry import Formulas
 from torchflops.analysis.join.context import BACKWARD_NODE
 from torchflops.analysis.join.graphs import KERNEL_LAUNCH
+from torchflops.analysis.join.opaque_code import with_opaque_code
 from torchflops.columns import NONE, Array, Coded, apply, indices, lookup, mask_of, take
-from torchflops.markers import CPP_WRAPPER, CUBLAS_PRODUCT
+from torchflops.markers import CUBLAS_PRODUCT
 from torchflops.trace import Trace
-from torchflops.trace.events import DEVICE_CATEGORIES, Events, event_table, from_attributes, to_attributes
-from torchflops.trace.metadata import Observed
+from torchflops.trace.events import DEVICE_CATEGORIES, Events, from_attributes, to_attributes
 from torchflops.trace.spans import Spans
 
 _TRIANGULAR = re.compile("syrk|herk|syr2k|her2k|trmm")
@@ -65,42 +64,6 @@ def with_launch_times(events: Events, untimed: Array) -> Events:
     starts, launches = events.start_ns.copy(), events.host_calls(untimed)
     starts[untimed] = take(events.start_ns, launches, starts[events.category.isin("op", "runtime")].min())
     return events.assign(start_ns=starts)
-
-
-def with_opaque_code(events: Events, observed: Observed) -> Events:
-    """On a CPU, some compiled code leaves no event. Each stretch between its operators becomes one."""
-    wrappers = events.name.isin(CPP_WRAPPER)
-    graphs = events.name.test(lambda name: name.startswith("## Call CompiledFxGraph"))
-    if observed.cpp_kernels:
-        graphs[indices(graphs)] = Spans(events, wrappers).around(indices(graphs)) != NONE
-    graphs |= wrappers
-    conversions = indices(events.name.isin("aten::to_mkldnn"))
-    if not (graphs.any() or len(conversions)) or events.category.isin(*DEVICE_CATEGORIES, "runtime").any():
-        return events
-    operators = Spans(events, events.category.isin("op") | graphs)
-    parents = np.full(len(events), NONE)
-    parents[operators.rows] = operators.parents
-    scripts = mask_of(parents[conversions], len(events)) & events.name.test(str.isidentifier)
-    holders, children = indices(graphs | scripts), indices(take(graphs | scripts, parents, False))
-    ends = events.start_ns + events.duration_ns
-
-    def in_order(of_holders: Array, of_children: Array) -> tuple[Array, Array]:
-        owners, times = np.append(holders, parents[children]), np.append(of_holders[holders], of_children[children])
-        order = np.lexsort((times, owners))
-        return owners[order], times[order]
-
-    (owners, begin), (_, end) = in_order(events.start_ns, ends), in_order(ends, events.start_ns)
-    owners, begin, end = (each[end - begin > 2] for each in (owners, begin, end))
-    stretches = event_table(
-        len(owners),
-        category=Coded.full(len(owners), "op"),
-        name=Coded(scripts[owners].astype(np.int32), [INDUCTOR_CODE, TORCHSCRIPT_CODE]),
-        tensor_device=Coded.full(len(owners), "cpu"),
-        start_ns=begin + 1,
-        duration_ns=end - begin - 2,
-        thread=events.thread[owners],
-    )
-    return Events.concat([events, stretches.select(*events.columns)])
 
 
 def with_cublas_launches(events: Events) -> Events:

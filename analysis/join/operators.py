@@ -90,7 +90,9 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
     # An operator's event does not show that it ran. A checkpoint stops repeating just before its last product, and a
     # selective one looks the result up. One that computes dispatches at least one other operator.
     hollow = ~is_region & ~holds(~events.name.isin(*_BOOKKEEPING) & ~mask_of(rows, len(events)))
-    skipped = hollow & (holds(events.name.isin("PythonDispatchMode")) | _ends_a_repeat(events, rows))
+    skipped = hollow & (
+        holds(events.name.isin("PythonDispatchMode")) | _repeats_in_vain(events, rows, owners.rows, rows[hollow])
+    )
     lost &= ~skipped
     ran = ~(lost | skipped) & (
         on_host | is_region | (device.isin(None) & ~fake & (not launches_are_missing)) | (device.isin("cuda") & blind)
@@ -104,13 +106,20 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
     )
 
 
-def _ends_a_repeat(events: Events, rows: Array) -> Array:
-    """Whether each is the last operator to run with gradients enabled inside a backward node."""
+def _repeats_in_vain(events: Events, rows: Array, owners: Array, hollow: Array) -> Array:
+    """Of the operators that a backward node runs with gradients enabled: the last, and any that does more elsewhere.
+
+    The latter is the only sign of a looked-up result before torch 2.10.
+    """
     repeated = indices(events.differentiable & ~events.name.isin(*_BOOKKEEPING))
     nodes = Spans(events, events.forward_thread > 0).around(repeated)
     repeated, groups = repeated[nodes != NONE], Groups.of(nodes[nodes != NONE])
     starts = events.start_ns[repeated]
-    return mask_of(repeated[starts == groups.max(starts)[groups.ids]], len(events))[rows]
+    last = mask_of(repeated[starts == groups.max(starts)[groups.ids]], len(events))
+    calls = Groups.of(*events.select("name", "input_dims", "input_types", "input_strides")[owners].columns.values())
+    does_more = mask_of(owners[calls.max(~np.isin(owners, hollow))[calls.ids]], len(events))
+    in_vain: Array = (last | (does_more & mask_of(repeated, len(events))))[rows]
+    return in_vain
 
 
 def _other_operators(events: Events, owners: Spans, compiling: Spans) -> Array:

@@ -78,7 +78,7 @@ CASES = {
     ),
     "causal with unequal lengths": (PAIR * 10, lambda: attention(Q[:, :, :4], K, V, is_causal=True)),
     "grouped-query backward": (
-        PAIR * 256 * 7 // 2,
+        PAIR * 256 * (6 if torch.__version__ < "2.9" else 7) // 2,  # only fused attention repeats its scores
         lambda: attention(Q, K[:, :2], V[:, :2], enable_gqa=True).sum().backward(),
     ),
     "two-layer bidirectional LSTM, with backward": (

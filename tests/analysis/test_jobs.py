@@ -11,6 +11,7 @@ from pandas.testing import assert_frame_equal
 from support import (
     DATA,
     GEMMS,
+    IMPORT_FLOPS,
     MPIRUN,
     TORCHRUN,
     edited,
@@ -87,7 +88,7 @@ def test_sharded_tensors_count_each_ranks_own_share():
         dist.destroy_process_group()
     """)
     torchrun("record", "-o", "run/", program)
-    assert flops_by(torchflops.analyze("run"), "rank") == dict.fromkeys((0, 1), 2 * 4 * 16 * 32)
+    assert flops_by(torchflops.analyze("run"), "rank") == dict.fromkeys((0, 1), 2 * 4 * 16 * 32 + IMPORT_FLOPS)
 
 
 def test_a_job_aggregates_though_its_clocks_disagree():

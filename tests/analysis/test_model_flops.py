@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from support import ROOT, run, run_python, script
+from support import ROOT, run, run_python, script, since_torch_2_9
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 
@@ -28,6 +28,7 @@ def update(optimizer, loss):
     optimizer.zero_grad()
 
 
+@since_torch_2_9
 def test_an_optimizers_products_are_in_hfu_only_and_clipping_is_its_phase():
     model = layers(1)
     optimizer = torch.optim.Muon(model.parameters())
@@ -40,6 +41,7 @@ def test_an_optimizers_products_are_in_hfu_only_and_clipping_is_its_phase():
     assert set(launches[launches.op.str.contains("norm")].phase) == {"optimizer"}
 
 
+@since_torch_2_9
 def test_an_optimizer_inside_a_compiled_step_is_still_the_optimizer():
     model = layers(1)
     optimizer = torch.optim.Muon(model.parameters())

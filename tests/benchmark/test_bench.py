@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MPIRUN, TORCHRUN, h200, refused, run, run_json, run_python, script
+from support import MPIRUN, TORCHRUN, h200, refused, run, run_json, run_python, script, since_torch_2_9
 
 import torchflops
 
@@ -51,6 +51,7 @@ def test_threads_get_speed_up_and_settings_are_restored():
 @pytest.mark.parametrize(
     "setting", ["torch.set_float32_matmul_precision('medium')", "torch.backends.fp32_precision = 'tf32'"]
 )
+@since_torch_2_9
 def test_a_users_reduced_precision_does_not_leak_in_and_comes_back(setting):
     run_python(
         script(f"""
@@ -60,6 +61,17 @@ def test_a_users_reduced_precision_does_not_leak_in_and_comes_back(setting):
         before = [each.fp32_precision for each in backends]
         assert torchflops.bench(sizes=256, precisions="fp32", device="cpu").by("bench").rel_error[0] < 1e-5
         assert [each.fp32_precision for each in backends] == before
+        """)
+    )
+
+
+def test_the_matmul_precision_does_not_leak_in_and_comes_back():
+    run_python(
+        script("""
+        import torch, torchflops
+        torch.set_float32_matmul_precision("medium")
+        assert torchflops.bench(sizes=256, precisions="fp32", device="cpu").by("bench").rel_error[0] < 1e-5
+        assert torch.get_float32_matmul_precision() == "medium"
         """)
     )
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import (
     COMMAND,
+    IMPORT_FLOPS,
     PRODUCT,
     ROOT,
     flops_by,
@@ -284,7 +285,7 @@ def test_recording_keeps_no_tensor_alive(recorded):
 )
 def test_the_compiler_may_be_imported_before_the_first_call(imports):
     done, report = record_script(f"import threading, time, torch\n{imports}\n{PRODUCT}")
-    assert total_flops(report) == 240 and "Traceback" not in done.stderr
+    assert total_flops(report) == 240 + IMPORT_FLOPS and "Traceback" not in done.stderr
 
 
 def test_a_script_may_use_cprofile_or_record_itself():

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import torch
 from small_model import LAYERS, LONG, WIDTH, counts, forward_flops, mlp, trainer_of, training_flops
+from support import since_torch_2_9
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -84,6 +85,7 @@ def test_a_step_that_only_evaluates_has_that_work():
     assert (reading["stage"], reading["model_flops"]) == ("eval", forward_flops(5))
 
 
+@since_torch_2_9
 def test_a_teacher_counts_and_an_optimizers_products_do_not():
     student, teacher = nn.Linear(WIDTH, WIDTH, bias=False), mlp().eval()
     train = trainer_of(student, torch.optim.Muon(student.parameters()))

@@ -34,6 +34,7 @@ def process_group(place: Place, device: str, folder: Path) -> Iterator[None]:
     )
     try:
         yield
+        dist.barrier()  # in torch 2.7, ending the group hangs if gloo's threads still hold our tensors
     finally:
         dist.destroy_process_group()
 

@@ -12,7 +12,7 @@ import torch
 
 from torchflops.capture.observers.observer import Observer
 
-_TESTED_RELEASES = tuple(f"2.{minor}." for minor in range(7, 15))  # both ends, which have the same layout
+_TESTED_RELEASES = tuple(f"2.{minor}." for minor in range(7, 15))
 _CALLS_PER_SAMPLE = 32
 _BYTES_PER_CALL = 1500
 # RecordScope's FUNCTION and USER_SCOPE hold the operators and the labels. Observing the others slows a training step.

@@ -81,7 +81,7 @@ def _register(name: str, wrappers: list[Wrapper]) -> None:
         if wrappers:
             _libraries[name].impl(name, _KEY, kernel, True)
             _kept_alive.append(keep(name, _KEY))
-    else:  # in older torch a kernel cannot be removed safely, so one stays, and calls the current one
+    else:  # before torch 2.9 a kernel cannot be removed safely, so one stays, and calls the current one
         is_new, _current[name] = name not in _current, kernel
         if is_new:
             _libraries[name].impl(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchflops.capture.dense import is_dense
-from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, operator_named
+from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, later_keys, operator_named
 from torchflops.capture.observers.observer import Observer, never_compiled
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -28,13 +28,15 @@ def watch_first_work(observer: Observer, on_work: Callable[[], None], on_cuda: C
     """Either callback must detach this observer."""
 
     @never_compiled
-    def first_call(name: str, _keys: object, /, *args: Any, **kwargs: Any) -> Any:
+    def first_call(name: str, proceed: Kernel, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "aten::dot" and args[0].numel() == 1:  # torch 2.7 does this while its compiler is imported
+            return proceed(keys & later_keys(), *args, **kwargs)
         observer.guarded(on_work)()
         # The call that got here began before the profiler did, so it is made anew for the profiler to see.
         return operator_named(name)(*args, **kwargs)
 
-    def kernel_for(name: str, _: Kernel) -> Kernel:
-        return partial(first_call, name)
+    def kernel_for(name: str, proceed: Kernel) -> Kernel:
+        return partial(first_call, name, proceed)
 
     interceptor = Interceptor(observer)
     for name in filter(can_take, filter(is_dense, torch._C._dispatch_get_all_op_names())):
