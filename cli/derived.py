@@ -8,21 +8,15 @@ import click
 
 from torchflops.cli import terminal
 from torchflops.cli.reading import (
-    by_option,
     capture_option,
-    depth_option,
-    fold_option,
     folds,
     formulas_option,
-    label_option,
     load_formulas,
     read_report,
-    report_output,
-    step_option,
-    top_option,
+    table_options,
     without_blas_threads,
 )
-from torchflops.cli.terminal import format_option, hardware_option
+from torchflops.cli.terminal import hardware_option
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import checked_output
 
@@ -33,14 +27,7 @@ from torchflops.files import checked_output
 @click.option(
     "--max-slowdown", type=float, metavar="PERCENT", help="Exit with 1 if a step's time or its busy time grew by more."
 )
-@by_option
-@depth_option
-@fold_option
-@top_option(default=12)
-@step_option
-@label_option
-@format_option
-@report_output
+@table_options(rows=12)
 @formulas_option
 def compare(
     before: str,
@@ -95,14 +82,7 @@ def compare(
 @click.command
 @click.argument("traces", nargs=-1, required=True, metavar="TRACE...")
 @click.option("--to", required=True, metavar="NAME|FILE", help="A GPU that `devices` lists, or a device file.")
-@by_option
-@depth_option
-@fold_option
-@top_option()
-@step_option
-@label_option
-@format_option
-@report_output
+@table_options()
 @hardware_option
 @formulas_option
 @capture_option

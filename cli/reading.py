@@ -3,10 +3,10 @@
 import os
 import re
 import runpy
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,13 +16,10 @@ from torchflops.errors import TorchflopsError
 if TYPE_CHECKING:
     from torchflops.api import MeterReport, Report
 
+_Command = Callable[..., Any]
 TABLE_ROWS = 40
 _LARGE_FILE_BYTES = 2**23
 
-step_option = click.option("--step", multiple=True, metavar="N[-M]", help="Only these steps; a list, or repeat it.")
-label_option = click.option(
-    "--label", multiple=True, metavar="NAME", help="Only work under this label; repeat for more."
-)
 formulas_option = click.option(
     "--formulas", multiple=True, type=Path, metavar="FILE", help="A Python file that calls torchflops.register_formula."
 )
@@ -32,30 +29,44 @@ capture_option = click.option(
     metavar="TRACE",
     help="Where the replayed CUDA graphs were captured: a file, folder or glob.",
 )
-report_output = click.option(
-    "--output",
-    "-o",
-    type=lambda name: None if name in ("-", "/dev/stdout", "/dev/fd/1") else Path(name),
-    metavar="FILE",
-    help="Write here; the extension picks the format.",
-)
-by_option = click.option(
-    "--by", multiple=True, metavar="VIEW[,VIEW]", help="A table with a row for each; several views combine."
-)
-depth_option = click.option(
-    "--depth", type=click.IntRange(1), metavar="N", help="With --by module: roll modules up to N parts of their paths."
-)
-fold_option = click.option(
-    "--fold/--no-fold", default=None, help="One row for repeated layers.  [default: in a table, not in CSV or JSON]"
-)
-top_option = partial(
-    click.option,
-    "--top",
-    type=click.IntRange(0),
-    default=TABLE_ROWS,
-    metavar="N",
-    help="Rows in a table; 0 shows all. CSV and JSON always hold all.",
-)
+
+
+def table_options(rows: int = TABLE_ROWS) -> Callable[[_Command], _Command]:
+    """Which part of a trace to show, grouped how, and where."""
+    options = [
+        click.option(
+            "--by", multiple=True, metavar="VIEW[,VIEW]", help="A table with a row for each; several views combine."
+        ),
+        click.option(
+            "--depth",
+            type=click.IntRange(1),
+            metavar="N",
+            help="With --by module: roll modules up to N parts of their paths.",
+        ),
+        click.option(
+            "--fold/--no-fold",
+            default=None,
+            help="One row for repeated layers.  [default: in a table, not in CSV or JSON]",
+        ),
+        click.option(
+            "--top",
+            type=click.IntRange(0),
+            default=rows,
+            metavar="N",
+            help="Rows in a table; 0 shows all. CSV and JSON always hold all.",
+        ),
+        click.option("--step", multiple=True, metavar="N[-M]", help="Only these steps; a list, or repeat it."),
+        click.option("--label", multiple=True, metavar="NAME", help="Only work under this label; repeat for more."),
+        terminal.format_option,
+        click.option(
+            "--output", "-o", type=_report_path, metavar="FILE", help="Write here; the extension picks the format."
+        ),
+    ]
+    return lambda command: reduce(lambda each, option: option(each), reversed(options), command)
+
+
+def _report_path(name: str) -> Path | None:
+    return None if name in ("-", "/dev/stdout", "/dev/fd/1") else Path(name)
 
 
 def folds(fold: bool | None, form: str | None) -> bool:

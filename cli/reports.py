@@ -9,22 +9,16 @@ import click
 from torchflops.cli import terminal
 from torchflops.cli.reading import (
     TABLE_ROWS,
-    by_option,
     capture_option,
-    depth_option,
-    fold_option,
     folds,
     formulas_option,
     is_long,
-    label_option,
     load_formulas,
     read_report,
-    report_output,
-    step_option,
-    top_option,
+    table_options,
     without_blas_threads,
 )
-from torchflops.cli.terminal import force_option, format_option, hardware_option
+from torchflops.cli.terminal import force_option, hardware_option
 from torchflops.errors import TorchflopsError, say
 from torchflops.files import check_trace_name, checked_output, timestamped, write_text
 from torchflops.names import METER_VIEWS, PLOTS
@@ -47,19 +41,12 @@ class _ListingViews(click.Command):
 
 @click.command(cls=_ListingViews)
 @click.argument("traces", nargs=-1, required=True, metavar="TRACE...")
-@by_option
-@depth_option
-@fold_option
-@step_option
-@label_option
-@format_option
-@report_output
+@table_options()
 @click.option(
     "--plot",
     metavar="KIND",
     help=f"For -o FILE.png or .svg: {', '.join(PLOTS)}.  [default: roofline; for a meter, mfu]",
 )
-@top_option()
 @hardware_option
 @click.option("--mfu-peak", metavar="PRECISION|TFLOPS", help="MFU's reference.  [default: dense 16-bit tensor]")
 @formulas_option

@@ -1,7 +1,6 @@
 """`watch`."""
 
 import math
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -48,7 +47,7 @@ def watch(
     from torchflops import nvml
     from torchflops.analysis.devices.choice import choose_hardware
     from torchflops.columns import Table
-    from torchflops.command import exit_as, run_command, wait_for_signal
+    from torchflops.command import check_runnable, exit_as, run_command, wait_for_signal
     from torchflops.watching.choice import choose_devices
     from torchflops.watching.gauge import Gauge
     from torchflops.watching.layout import live_blocks, summary_blocks
@@ -60,8 +59,8 @@ def watch(
         raise TorchflopsError(f"--interval must be at least {TICK_S} seconds, since the GPU's counters change slowly")
     if seconds is not None and (command or not 0 < seconds < 1e9):
         raise TorchflopsError("--seconds takes a positive time, and no command: that is watched until it ends")
-    if command and not shutil.which(command[0]):
-        raise TorchflopsError(f"cannot run {command[0]}: it is not an executable file or a command on PATH")
+    if command:
+        check_runnable(command)
     paths = [checked_output(each, overwrite=True) for each in outputs]
     logs = [each for each in paths if each.suffix.lower() == ".csv"]
     reports: list[Path | None] = [each for each in paths if each not in logs]

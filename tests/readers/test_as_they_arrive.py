@@ -5,8 +5,12 @@ import gzip
 import lzma
 import os
 import shutil
+import signal
 import subprocess
+import threading
 import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pandas as pd
@@ -152,3 +156,32 @@ for command in "analyze job -o job.html", "convert job/0.json -o run.parquet", "
 """
     rank(0, "job/0.json"), rank(1, "job/1.json")
     assert "tensor core" in run_python("-c", code).stdout
+
+
+@pytest.fixture
+def site(tmp_path):
+    pytest.importorskip("aiohttp")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_web_server_gives_a_file_a_folder_or_a_clear_error(site):
+    rank(0, "job/0.json"), rank(1, "job/1.json")
+    run("convert", GEMMS, "-o", "run.parquet")
+    shutil.copy(GEMMS, "run.json.gz")
+    for name, flops in {"run.parquet": FLOPS, "run.json.gz?signature=1": FLOPS, "job/": 2 * FLOPS}.items():
+        assert run_json("analyze", f"{site}/{name}")["totals"]["flops"] == flops
+    assert "no such file" in refused("analyze", f"{site}/absent.json")
+
+
+def test_a_scheduler_without_workers_is_named_and_ctrl_c_ends_the_wait():
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as cluster:
+        command = [*COMMAND, "analyze", GEMMS, "--scheduler", cluster.scheduler_address]
+        interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible) as process:
+            said = process.stderr.readline()
+            process.send_signal(signal.SIGINT)
+    assert "has no workers" in said and process.returncode == 130

@@ -121,7 +121,7 @@ def _at_url(url: str) -> list[str] | None:
     inner, link, outer = url.partition("::")
     try:
         with file_system(url) as (system, location):
-            if location and system.isfile(location):
+            if location and not inner.endswith("/") and system.isfile(location):  # a web folder is a page too
                 return None
             found = (
                 system.glob(location, detail=True) if glob.has_magic(location) else system.find(location, detail=True)

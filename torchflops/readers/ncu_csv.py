@@ -48,7 +48,7 @@ def read_ncu_csv(text: str) -> Trace:
     if (first := header_line(lines := text.splitlines())) is None:
         raise TorchflopsError(
             "not a trace: expected Parquet, an Nsight Systems file, or a PyTorch profiler's JSON or Nsight "
-            "Compute's CSV in UTF-8, plain or gzipped"
+            "Compute's CSV in UTF-8, plain or compressed"
         )
     reader = csv.DictReader(lines[first:], delimiter=max(",;\t", key=lines[first].count), skipinitialspace=True)
     names = [
