@@ -11,10 +11,13 @@ BLAS, COUNTED = "blas::", "counted::"
 TRITON = "triton_kernel::"
 INDUCTORS_OWN = tuple(f"triton_{kind}_" for kind in ("poi", "red", "per", "spl", "for", "tem", "mix", "unk"))
 CPP_WRAPPER = "Inductor's C++ wrapper"
+# Made once, since every step encodes a few markers.
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+_QUOTED = [quote(chr(code), safe=",:[]{}") for code in range(128)]
 
 
 def encode(category: str, name: str, /, **attributes: Any) -> str:
-    return PREFIX + quote(json.dumps([category, name, attributes], separators=(",", ":")), safe=",:[]{}")
+    return PREFIX + _compact([category, name, attributes]).translate(_QUOTED)
 
 
 def decode(label: str) -> tuple[str, str, dict[str, Any]] | None:

@@ -78,8 +78,13 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
     device = events.tensor_device[rows]
     on_host = device.isin("cpu") | (device.isin(None) & holds(events.name.test(_HOST_EVIDENCE.search)))
     compiling = Spans(events, events.name.test(lambda name: name.endswith("(dynamo_timed)")))
+    is_inner = ~mask_of(rows, len(events)) & ~events.name.isin(*_BOOKKEEPING)
+    # Before torch 2.10, a fake result from the cache shows only as a detached allocation.
+    allocation = events.name.isin("aten::empty_strided")
+    from_cache = holds(allocation) & holds(events.name.isin("aten::detach")) & ~holds(is_inner & ~allocation)
     fake = (compiling.around(rows) != NONE) | (
-        holds(events.name.isin(*_FAKE_EVIDENCE)) & events.name[rows].test(lambda name: name.startswith("aten::"))
+        (holds(events.name.isin(*_FAKE_EVIDENCE)) | from_cache)
+        & events.name[rows].test(lambda name: name.startswith("aten::"))
     )
     is_region = ~is_op[rows]
     blind = bool(trace.metadata.gpus) and not has_gpu_work
@@ -89,7 +94,7 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
     )
     # An operator's event does not show that it ran. A checkpoint stops repeating just before its last product, and a
     # selective one looks the result up. One that computes dispatches at least one other operator.
-    hollow = ~is_region & ~holds(~events.name.isin(*_BOOKKEEPING) & ~mask_of(rows, len(events)))
+    hollow = ~is_region & ~holds(is_inner)
     skipped = hollow & (
         holds(events.name.isin("PythonDispatchMode")) | _repeats_in_vain(events, rows, owners.rows, rows[hollow])
     )

@@ -15,7 +15,7 @@ import torch
 
 from torchflops.capture.dense import is_dense
 from torchflops.capture.lines import mark_line
-from torchflops.capture.observers.dispatch import Interceptor, Kernel, can_take, later_keys, takes_tensors
+from torchflops.capture.observers.dispatch import Interceptor, Kernel, Wrapper, can_take, later_keys, takes_tensors
 from torchflops.capture.observers.observer import Observer, never_compiled
 
 _WAIT_FOR_A_GPU = ("aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::_unique2")
@@ -39,10 +39,10 @@ class Callers:
 
     def watch(self, observer: Observer) -> None:
         self._interceptor, self._mark = Interceptor(observer), observer.guarded(self._mark_call)
-        self._resting = []
+        self._resting, self._wrappers = [], dict[str, Wrapper]()
         observer.undo.callback(setattr, self, "_interceptor", None)
         for name in filter(can_take, filter(_is_wanted, torch._C._dispatch_get_all_op_names())):
-            self._interceptor.take(name, partial(self._kernel_for, name))
+            self._interceptor.take(name, self._wrapper_for(name))
 
     def on_model(self, model: torch.nn.Module) -> None:
         if not (interceptor := self._interceptor):
@@ -80,7 +80,13 @@ class Callers:
 
     def _wake(self) -> None:
         while self._resting and self._interceptor:
-            self._interceptor.take(name := self._resting.pop(), partial(self._kernel_for, name))
+            self._interceptor.take(name := self._resting.pop(), self._wrapper_for(name))
+
+    def _wrapper_for(self, name: str) -> Wrapper:
+        """Kept, since a resting operator is taken again at every step."""
+        if name not in self._wrappers:
+            self._wrappers[name] = cache(partial(self._kernel_for, name))
+        return self._wrappers[name]
 
     def _kernel_for(self, name: str, proceed: Kernel) -> Kernel:
         later, mark, only_waits = later_keys(), self._mark, name in _WAIT_FOR_A_GPU

@@ -73,7 +73,7 @@ def _register(name: str, wrappers: list[Wrapper]) -> None:
     if name not in _libraries:
         # torch.library would remove the kernels at exit, before the program's early exit handlers have run.
         _libraries[name] = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
-    _wrappers[name], kernel = wrappers, _redispatch(handle_of(name))
+    _wrappers[name], kernel = wrappers, _redispatch(name)
     for wrap in wrappers or [_only_passing]:
         kernel = wrap(kernel)
     if keep := getattr(torch._C, "_dispatch_get_computed_kernel_for_dispatch_key", None):
@@ -89,12 +89,15 @@ def _register(name: str, wrappers: list[Wrapper]) -> None:
             )
 
 
+@cache
 def _only_passing(proceed: Kernel) -> Kernel:
     return lambda keys, /, *args, **kwargs: proceed(keys & later_keys(), *args, **kwargs)
 
 
-def _redispatch(handle: Any) -> Kernel:
+@cache
+def _redispatch(name: str) -> Kernel:
     """A tensor that stands for a number, as a size does in traced code, reaches Python as that number."""
+    handle = handle_of(name)
     proceed = handle.redispatch_boxed
 
     @never_compiled
