@@ -87,7 +87,7 @@ def attribute(trace: Trace, formulas: Formulas, untimed: Array) -> Attribution:
     gpu = gpu.assign(replay=np.where(is_replay & (declared == NONE), launch, NONE))
 
     cpu = _on_host(host.rows, host.rows)
-    cpu = cpu.assign(obstacle=Coded(host.maybe_on_gpu.astype(np.int32), [None, reasons.NO_KERNEL_CAPTURE]))
+    cpu = cpu.assign(obstacle=Coded(host.maybe_on_gpu, [None, reasons.NO_KERNEL_CAPTURE]))
     rows = Links.concat([gpu, cpu] if len(on_device) else [gpu, cpu, _gloo_collectives(events)])
     rows = rows[np.lexsort((events.correlation[rows.event], events.start_ns[rows.event]))]
     call = Groups.of(np.where(rows.operator == NONE, rows.event, rows.operator), rows.replay).ids

@@ -43,7 +43,7 @@ def with_opaque_code(events: Events, observed: Observed) -> Events:
     stretches = event_table(
         len(owners),
         category=Coded.full(len(owners), "op"),
-        name=Coded(scripts[owners].astype(np.int32), [INDUCTOR_CODE, TORCHSCRIPT_CODE]),
+        name=Coded(scripts[owners], [INDUCTOR_CODE, TORCHSCRIPT_CODE]),
         tensor_device=Coded.full(len(owners), "cpu"),
         start_ns=begin + 1,
         duration_ns=end - begin - 2,

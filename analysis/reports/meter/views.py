@@ -108,7 +108,7 @@ def _steps(results: MeterResults) -> Sheet:
             ),
             TOKEN_RATE: 1e6 * steps.tokens / np.where(steps.step_us > 0, steps.step_us, np.nan),
             _PEAK: steps.mfu_peak_tflops,
-            _BOUND: Coded(bounded.astype(np.int8), [None, "at most"]),
+            _BOUND: Coded(bounded, [None, "at most"]),
             _WITHHELD: steps.mfu_withheld,
             _OWN_TIME: steps.own_us,
             _RANKS: steps.ranks,

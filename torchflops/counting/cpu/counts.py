@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from torchflops.columns import Coded
@@ -23,7 +23,6 @@ class Counts:
     undecoded_share: float = 0.0
     """Of the instructions, if that is enough to matter."""
     sampled: bool = False
-    notes: list[str] = field(default_factory=list)
 
 
 def trace_of(counts: Counts, name: str, duration_ns: int, omissions: list[str]) -> Trace:
@@ -46,7 +45,7 @@ def trace_of(counts: Counts, name: str, duration_ns: int, omissions: list[str]) 
         }
         for thread, ((said, _), (start, end)) in enumerate(zip(parts, pairwise(edges), strict=True))
     ]
-    notes = [*counts.notes, *omissions]
+    notes = list(omissions)
     if max(flops.values()) < _MIXED * total:
         notes.append("One clock covers all precisions, so each row shows the whole program's rate.")
     metadata = Metadata(source="count", observed=_OBSERVED, cpu=cpu_name(), notes=notes, complete=not omissions)

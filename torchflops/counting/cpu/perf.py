@@ -25,7 +25,7 @@ _KNOWN_FLOPS, _TOLERANCE = 8 * 2 * 1024**3, 0.05
 
 
 def working_events() -> list[str]:
-    """None unless perf has FLOP events that count a known product rightly. Most virtual machines hide them."""
+    """Empty unless perf has FLOP events that count a known product rightly. Most virtual machines hide them."""
     if not shutil.which("perf"):
         return []
     listed = subprocess.run(["perf", "list", "--raw-dump"], capture_output=True, text=True, errors="replace").stdout

@@ -57,7 +57,7 @@ class Database:
         groups = Groups.of(ids)
         wanted = ids[groups.first].tolist()
         found = dict(self.rows(f"SELECT id, value FROM StringIds WHERE id IN ({','.join(map(str, wanted))})"))
-        return Coded(groups.ids.astype(np.int32), [str(found.get(each) or "unnamed") for each in wanted])
+        return Coded(groups.ids, [str(found.get(each) or "unnamed") for each in wanted])
 
 
 @contextmanager

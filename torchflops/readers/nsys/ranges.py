@@ -30,7 +30,7 @@ def ranges(database: Database) -> Events:
     is_op = (sequence != NONE) | ((of_torch > 0) & names.test(_OPERATOR.match))
     events = event_table(
         len(rows),
-        category=Coded(is_op.astype(np.int32), ["label", "op"]),
+        category=Coded(is_op, ["label", "op"]),
         name=names,
         input_dims=sizes.map(_dims),
         start_ns=start,
