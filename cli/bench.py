@@ -1,6 +1,7 @@
 """`bench`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,25 @@ from torchflops.cli.reports import show_report
 from torchflops.cli.terminal import force_option, format_option, hardware_option, trace_output
 from torchflops.errors import WrongResultError, say
 
+_list_option = partial(
+    click.option, metavar="LIST", multiple=True, callback=lambda _, __, lists: ",".join(lists) if lists else None
+)
+
 
 @click.command
 @trace_output
-@click.option("--sizes", metavar="LIST", help="Square sizes: 1024,4096 or 256:8192 (doubling) or 1000:2000:100.")
-@click.option("--shapes", metavar="LIST", help="MxNxK,MxNxK")
+@_list_option("--sizes", help="Square sizes: 1024,4096 or 256:8192 (doubling) or 1000:2000:100.")
+@_list_option("--shapes", help="MxNxK,MxNxK")
 @click.option("--shapes-from", metavar="TRACE", help="Replay this trace's five heaviest GEMMs.")
-@click.option("--precisions", metavar="LIST", help="[default: fp64,fp32,tf32,fp16,bf16,fp8,int8]")
-@click.option("--device", metavar="LIST", help="cpu, cuda, cuda:N, or both.  [default: a GPU if there is one]")
-@click.option("--batch", metavar="LIST", help="Batch sizes.")
-@click.option("--layouts", metavar="LIST", help="Transposes of A and B: nn, nt, tn, tt.")
+@_list_option("--precisions", help="[default: fp64,fp32,tf32,fp16,bf16,fp8,int8]")
+@_list_option("--device", help="cpu, cuda, cuda:N, or both.  [default: a GPU if there is one]")
+@_list_option("--batch", help="Batch sizes.")
+@_list_option("--layouts", help="Transposes of A and B: nn, nt, tn, tt.")
 @click.option("--alpha", default=1.0, help="Scales the product.")
 @click.option("--beta", default=0.0, help="Scales the matrix that is added to it.")
-@click.option("--threads", metavar="LIST", help="Numbers of CPU threads.")
-@click.option("--cache", default="warm", metavar="LIST", help="warm, cold")
-@click.option("--mode", default="burst", metavar="LIST", help="burst, sustained")
+@_list_option("--threads", help="Numbers of CPU threads.")
+@_list_option("--cache", default=["warm"], help="warm, cold")
+@_list_option("--mode", default=["burst"], help="burst, sustained")
 @click.option("--transfers", is_flag=True, help="Also time each product with its copies, pageable and pinned.")
 @click.option("--fast-accumulation", is_flag=True, help="For fp8.")
 @click.option("--budget", default=0.25, help="Seconds of measuring for each case.")

@@ -1,14 +1,14 @@
 """The `torchflops` command. Each command imports what it needs, so that --help and `record` start light."""
 
 import gc
-import os
 import re
 import sys
 
 import click
 
-from torchflops.cli import bench, capture, derived, meter, reports, tools, watch
+from torchflops.cli import bench, capture, derived, meter, reports, terminal, tools, watch
 from torchflops.errors import TorchflopsError, say
+from torchflops.names import VERSION
 
 _COMMANDS = [
     bench.bench,
@@ -42,6 +42,8 @@ app = _Commands(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 
+click.version_option(VERSION, message="torchflops %(version)s")(app)
+
 
 def main() -> None:
     gc.set_threshold(100_000)  # importing spends a fifth of its time collecting
@@ -52,7 +54,9 @@ def main() -> None:
     except TorchflopsError as error:
         say(f"error: {error}")
         sys.exit(2)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # as when the help meets a full disk
+        terminal.discard_stdout()
+        say(f"error: {error}")
+        sys.exit(2)
     finally:
         gc.freeze()  # or exiting collects everything first

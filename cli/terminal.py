@@ -62,17 +62,24 @@ def chosen_format(asked: str | None, output: Path | None, allowed: tuple[str, ..
     return asked or implied or "table"
 
 
+def discard_stdout() -> None:
+    """After a write has failed, or exiting would fail on the rest."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 def emit(chunks: Iterable[str], output: Path | None = None) -> None:
     if output:
         write_text(output, chunks)
         say(f"wrote {output}")
+    elif sys.stdout is None:
+        raise TorchflopsError("cannot write to stdout: it is closed")
     else:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
         try:
             sys.stdout.writelines(chunks)
             sys.stdout.flush()
         except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would fail on the rest
+            discard_stdout()
             if not isinstance(error, BrokenPipeError):  # a reader that has seen enough changes no exit status
                 raise TorchflopsError(f"cannot write to stdout: {error.strerror}") from error
 
@@ -95,7 +102,7 @@ def show(
         emit(export.csv_chunks(table()), output)
     elif form == "json":
         emit([export.json_text(data())] if data else export.json_chunks(table()), output)
-    elif output or not sys.stdout.isatty():
+    elif output or not (sys.stdout and sys.stdout.isatty()):
         emit([as_text(blocks(), _UNLIMITED_WIDTH), "\n"], output)
     else:
         emit([as_text(blocks(), shutil.get_terminal_size().columns, bold="NO_COLOR" not in os.environ), "\n"])
@@ -106,7 +113,7 @@ def progress_bar(
     title: str, worth_it: Callable[[int], bool] = lambda _: True
 ) -> Iterator[Callable[[int, int], None] | None]:
     """Only on a terminal. It is drawn without a thread, because the work may fork or be timed."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
     bars: list[Any] = []

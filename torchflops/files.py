@@ -33,12 +33,14 @@ def checked_output(path: StrPath, *, overwrite: bool, inputs: Iterable[StrPath] 
     """The absolute path of an output that can be written, so that it survives a change of working folder."""
     if _A_DESCRIPTOR.match(os.path.abspath(path)):  # it would resolve to the file that the shell appends to
         raise TorchflopsError(f"cannot write {path}: it is an open stream, not a file")
+    if os.fspath(path) == "-" or os.fspath(path).startswith("--"):
+        raise TorchflopsError(f"cannot write {path}: give the name of a file, not an option or a stream")
     output = Path(path).expanduser().resolve()
     with explained(path):
         if output.exists():
             if not output.is_file():
                 raise TorchflopsError(f"cannot write {path}: it is a folder or a device, not a file")
-            if any(os.path.exists(source) and output.samefile(source) for source in inputs):
+            if any(os.path.exists(source) and output.samefile(source) for source in map(_local_file, inputs)):
                 raise TorchflopsError(f"cannot write {path}: it is also an input")
             if not overwrite:
                 raise TorchflopsError(
@@ -47,6 +49,16 @@ def checked_output(path: StrPath, *, overwrite: bool, inputs: Iterable[StrPath] 
                 )
         tempfile.TemporaryFile(dir=output.parent).close()
     return output
+
+
+def _local_file(source: StrPath) -> str:
+    """What an input reads, if it is standard input or a URL of this machine."""
+    name = os.fspath(source)
+    return (
+        "/dev/stdin"
+        if name == "-"
+        else os.path.expanduser(re.sub(r"^(.*::)?((file|local):(//)?)?", "", name) if "://" in name else name)
+    )
 
 
 @contextmanager

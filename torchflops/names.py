@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from torchflops.errors import TorchflopsError
 
+VERSION = "0.1.0"
 KnownPrecision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp4", "int8"]
 KnownUnit = Literal["tensor_core", "cuda_core", "cpu"]
 Precision = Literal[KnownPrecision, "unknown"]

@@ -13,6 +13,7 @@ from torchflops.trace.events import DEVICE_CATEGORIES, Events, from_attributes
 from torchflops.trace.spans import Spans
 
 # Of a stock trace's operators, these show that the CPU computed what encloses them, or that nothing did.
+# A factorisation may allocate as a fake call does, but it also copies its operand.
 _HOST_EVIDENCE = re.compile(r"resolve_conj|mkl|_for_cpu|slow_conv|thnn_conv|nnpack|^cpp_fused_")
 _FAKE_EVIDENCE = ("aten::new_empty", "PythonDispatchMode")
 _BOOKKEEPING = ("PythonDispatchMode", "aten::detach", "detach", "aten::alias")
@@ -83,7 +84,7 @@ def host_work(trace: Trace, owners: Spans, launches: Array, launches_are_missing
     allocation = events.name.isin("aten::empty_strided")
     from_cache = holds(allocation) & holds(events.name.isin("aten::detach")) & ~holds(is_inner & ~allocation)
     fake = (compiling.around(rows) != NONE) | (
-        (holds(events.name.isin(*_FAKE_EVIDENCE)) | from_cache)
+        ((holds(events.name.isin(*_FAKE_EVIDENCE)) & ~holds(events.name.isin("aten::copy_"))) | from_cache)
         & events.name[rows].test(lambda name: name.startswith("aten::"))
     )
     is_region = ~is_op[rows]

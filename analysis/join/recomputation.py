@@ -8,7 +8,7 @@ import numpy as np
 from torchflops.analysis.formulas.work import Gemm
 from torchflops.analysis.join.context import Context
 from torchflops.analysis.join.tables import Launches
-from torchflops.columns import NONE, Array, Groups, indices
+from torchflops.columns import NONE, Array, Groups, indices, lookup, take
 from torchflops.trace.events import Events
 
 _Product = tuple[Gemm, str | None]
@@ -27,9 +27,22 @@ def recomputed(events: Events, context: Context, table: Launches, places: Array)
     is_product = table.gemm.test(bool)
     # An eager checkpoint enables gradients again. So does create_graph=True, but for calls that the forward never made.
     repeats: Array = as_in_forward & (context.with_gradients(operators) | (compiled & ~is_product))
+    repeats |= as_in_forward & ~compiled & _amid_a_repeat(events, context, operators, node)
     if (undecided := compiled & is_product & ~repeats).any():
         repeats |= _compiled_repeats(context, table, places, np.where(undecided, node, NONE))
     return repeats
+
+
+def _amid_a_repeat(events: Events, context: Context, operators: Array, node: Array) -> Array:
+    """A checkpoint also repeats what it holds under no_grad. A node's own gradients come only after its repeat."""
+    repeated = indices(events.differentiable)
+    holders = context.backward_node(repeated)
+    repeated, holders = repeated[holders != NONE], holders[holders != NONE]
+    nodes = Groups.of(holders)
+    last_ns = take(nodes.max(events.start_ns[repeated]), lookup(holders[nodes.first], node), np.iinfo(np.int64).min)
+    is_reentrant = events.name.take(node, "").test(lambda name: name.endswith("CheckpointFunctionBackward"))
+    amid: Array = is_reentrant | (take(events.start_ns, operators) < last_ns)
+    return amid
 
 
 def _compiled_repeats(context: Context, table: Launches, places: Array, node: Array) -> Array:

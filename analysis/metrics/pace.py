@@ -49,12 +49,15 @@ def unprofiled_times(timings: list[StepTiming], recorded: list[Recorded]) -> dic
 
 
 def _slowdown(steps: list[Recorded], timed: list[StepTiming]) -> float:
-    """Of these timed steps against the recorded ones, or 0 if they say nothing of those."""
-    times = dict(_estimates(steps, timed))
+    """Of these timed steps against the recorded ones, or 0 if they say nothing of those.
+
+    Stalls are left out, since a few recorded steps seldom hold one.
+    """
+    times = dict(_estimates(steps, timed, with_stalls=False))
     return sum(times.values()) / max(sum(each.step_ns for each in steps if each.number in times), 1)
 
 
-def _estimates(steps: list[Recorded], timed: list[StepTiming]) -> Iterator[tuple[int, float]]:
+def _estimates(steps: list[Recorded], timed: list[StepTiming], with_stalls: bool = True) -> Iterator[tuple[int, float]]:
     if not timed:
         return
     number, load, time = np.array([(each.step, each.load, each.unprofiled_ns) for each in timed], float).T
@@ -73,7 +76,7 @@ def _estimates(steps: list[Recorded], timed: list[StepTiming]) -> Iterator[tuple
         elif grows[own.load]:
             estimate = _on_a_line(number[same], time[same], own.step)
         else:
-            estimate = _pace_with_stalls(time[load == own.load]) or median(time[same].tolist())
+            estimate = (with_stalls and _pace_with_stalls(time[load == own.load])) or median(time[same].tolist())
         if estimate > _IMPOSSIBLE * step.least_ns:
             yield step.number, min(max(estimate, step.least_ns), step.step_ns) if varies[own.load] else estimate
 

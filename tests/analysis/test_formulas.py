@@ -89,6 +89,9 @@ CASES = {
     "Cholesky": (12**3 // 3, lambda: torch.linalg.cholesky(SPD)),
     "batched LU": (5 * 2 * 12**3 // 3, lambda: torch.linalg.lu_factor(SQUARE.expand(5, 12, 12))),
     "QR": (8 * 12**3 // 3, lambda: torch.linalg.qr(SQUARE)),
+    "geqrf": (4 * 12**3 // 3, lambda: torch.geqrf(SQUARE)),
+    "an inverse into a placeholder": (2 * 12**3, lambda: torch.linalg.inv(SQUARE, out=SQUARE.new_empty(0))),
+    "an FFT into a placeholder": (5 * 8 * 16 * 2, lambda: torch.fft.rfft(A, out=torch.empty(0, dtype=torch.cfloat))),
     "QR without Q": (4 * 12**3 // 3, lambda: torch.linalg.qr(SQUARE, mode="r")),
     # Factoring 12 x 3 or 3 x 12 takes 198. Forming 3 columns of 12 takes 198, all of them 1,332, and 3 of 3 takes 36.
     "tall QR": (198 + 198, lambda: torch.linalg.qr(SQUARE[:, :3])),
@@ -114,7 +117,7 @@ def test_flops(case, recorded):
     assert total_flops(recorded(program)) == flops
 
 
-@pytest.mark.parametrize("case", ["meta", "fake", "a dispatch mode", "autocast"])
+@pytest.mark.parametrize("case", [case for case in CASES if case != "another thread"])  # torch does not follow that
 def test_a_stock_export_tells_what_ran(case):
     flops, program = CASES[case]
     with torch.profiler.profile(record_shapes=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -212,6 +212,30 @@ def test_square_products_that_lack_a_gradient_are_not_counted_again(checkpointed
     assert steps_of().model_flops.tolist() == [products * PRODUCT]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_work_without_gradients_counts_once(reentrant):
+    class Quantised(nn.Linear):
+        book = randn(48, 16)
+
+        def block(self, x):
+            with torch.no_grad():
+                nearest = (x @ self.book.T).argmax(-1)
+            return super().forward(x + self.book[nearest]).sin()
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=reentrant)
+
+    model, x = Quantised(16, 16), randn(16, 16, requires_grad=True)
+    optimizer = torch.optim.SGD(model.parameters())
+    with torchflops.record("run.parquet"):
+        update(optimizer, model(x))
+    with torchflops.Meter() as meter:
+        for _ in range(20):
+            update(optimizer, model(x))
+            meter.step()
+    assert {*steps_of().model_flops, *meter.history.model_flops} == {(3 + 3) * PRODUCT}
+
+
 def test_a_model_without_weights_has_steps_and_a_loss_has_none():
     program = """
         import torch

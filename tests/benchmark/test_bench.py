@@ -76,6 +76,13 @@ def test_the_matmul_precision_does_not_leak_in_and_comes_back():
     )
 
 
+def test_a_repeated_list_adds_up():
+    rows = run_json(
+        "bench", "--sizes", 16, "--sizes", "24,32", "--precisions", "fp32", "--budget", 0.01, "--device", "cpu"
+    )
+    assert [row["n"] for row in rows] == [16, 24, 32]
+
+
 def test_a_size_that_does_not_fit_is_skipped_and_the_sweep_goes_on():
     rows = bench(sizes=[3_000_000, 16], precisions="fp64").by("bench")
     assert f"needs {24 * 3_000_000**2:,} bytes" in rows.skipped[0] and rows.tflops[1] > 0

@@ -101,10 +101,19 @@ def test_recurring_stalls_set_the_pace_and_a_later_slowdown_does_not():
     assert own_units() == about(5, 5, 5)
 
 
-@pytest.mark.parametrize(("stalls", "expected"), [(range(8, 999, 16), 8), ((40, 90), 2)])
+@pytest.mark.parametrize(("stalls", "expected"), [(range(8, 999, 16), 8), (range(15, 999, 16), 8), ((40, 90), 2)])
 def test_a_stall_in_every_sixteenth_step_sets_the_pace_and_two_alone_do_not(stalls, expected):
     loop(lambda step: (product(), 2 + 96 * (step in stalls))[1], 113)
     assert own_units() == about(*[expected] * 3)
+
+
+def test_stalls_set_the_pace_though_no_recorded_step_had_one_and_the_profiler_costs_nothing():
+    with torchflops.record("run.parquet", steps_from="manual", skip=10, steps=3) as recording:
+        for step in range(110):
+            product()
+            time.sleep(UNIT_MS * (4 + 64 * (step % 8 == 7)) / 1000)
+            recording.step()
+    assert own_units() == about(12, 12, 12)
 
 
 @pytest.mark.parametrize("every", [1, 3])

@@ -173,6 +173,9 @@ def test_a_web_server_gives_a_file_a_folder_or_a_clear_error(site):
     shutil.copy(GEMMS, "run.json.gz")
     for name, flops in {"run.parquet": FLOPS, "run.json.gz?signature=1": FLOPS, "job/": 2 * FLOPS}.items():
         assert run_json("analyze", f"{site}/{name}")["totals"]["flops"] == flops
+    shutil.make_archive("job", "gztar", ".", "job"), shutil.make_archive("job", "zip", ".", "job")
+    assert run_json("analyze", f"{site}/job.tar.gz?signature=1")["totals"]["flops"] == 2 * FLOPS
+    assert "download it first" in refused("analyze", f"{site}/job.zip")
     assert "no such file" in refused("analyze", f"{site}/absent.json")
 
 
@@ -185,3 +188,36 @@ def test_a_scheduler_without_workers_is_named_and_ctrl_c_ends_the_wait():
             said = process.stderr.readline()
             process.send_signal(signal.SIGINT)
     assert "has no workers" in said and process.returncode == 130
+
+
+def test_a_linked_folder_is_read_once_and_a_link_upwards_is_not():
+    rank(0, "logs/job/a/0.json"), rank(1, "elsewhere/1.json"), rank(1, "logs/later.json", later_ns=DAY_NS)
+    for name, target in {"b": "../../elsewhere", "latest": "a", "up": "..", "a/here": "."}.items():
+        Path("logs/job", name).symlink_to(target)
+    report = torchflops.analyze("logs/job")
+    assert total_flops(report) == 2 * FLOPS and not report.notes
+
+
+@pytest.mark.parametrize("name", ["job.tgz", "job.txz", "job.tbz2", "job.tar.zst", "gzipped.tar"])
+def test_a_tar_is_unpacked_by_its_content(name):
+    rank(0, "job/0.json"), rank(1, "job/1.json")
+    pack = {"xz": lzma.compress, "z2": bz2.compress, "st": lambda data: pa.compress(data, "zstd", asbytes=True)}
+    plain = Path(shutil.make_archive("plain", "tar", ".", "job")).read_bytes()
+    Path(name).write_bytes(pack.get(name[-2:], gzip.compress)(plain))
+    assert total_flops(torchflops.analyze(name)) == 2 * FLOPS
+
+
+@pytest.mark.parametrize("source", ["-", "file://{}", "simplecache::file://{}"])
+def test_a_report_never_replaces_its_input_however_that_is_named(source):
+    (path := Path("trace.json").resolve()).write_bytes(TEXT)
+    with path.open() as stdin:
+        assert "also an input" in refused("analyze", source.format(path), "-o", path, stdin=stdin)
+    assert path.read_bytes() == TEXT
+
+
+@pytest.mark.parametrize(
+    "line", [f"analyze {GEMMS} >&-", "analyze - <&-", "--help >/dev/full", f"convert {GEMMS} -o -"]
+)
+def test_a_stream_that_cannot_be_used_is_an_error(line):
+    done = subprocess.run(f"{' '.join(COMMAND)} {line}", shell=True, capture_output=True, text=True)
+    assert done.returncode == 2 and done.stderr.startswith("torchflops: error: ") and not os.listdir()

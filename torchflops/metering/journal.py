@@ -1,8 +1,10 @@
 """Keeps the log of the running step, and turns it into counts."""
 
+import sys
 import time
 from collections.abc import Callable, Collection
 from threading import RLock, get_ident
+from types import FrameType
 from typing import Any
 
 import torch
@@ -79,7 +81,7 @@ class Journal:
             return call, segment, "forward", made
         node: Any = torch._C._current_autograd_node() if self.has_compiled else None
         own = node._sequence_nr() - self.log.first_node if type(node).__name__ == "CompiledFunctionBackward" else None
-        return call, segment, "again" if gradients or in_function else "backward", own
+        return call, segment, "again" if gradients or in_function or _is_in_checkpoint() else "backward", own
 
     def _is_in_optimizer(self) -> bool:
         """One that calls the model itself, as L-BFGS does, also works between the model's calls."""
@@ -208,3 +210,13 @@ def _of_this_step(count: Count, work: Work, log: Log, tokens: int | None) -> Cou
     found = [(call, log.readings.get(position), site) for call, position, site in work.reads]
     unread = tuple((call, each.get(site or 0) if isinstance(each, dict) else each) for call, each, site in found)
     return count._replace(unread=unread, spoiled=log.spoiled, tokens=tokens)
+
+
+def _is_in_checkpoint() -> bool:
+    """One repeats what it holds under no_grad too. A gradient's caller is autograd's engine."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (module := frame.f_globals.get("__name__")) != "torch.autograd.graph":
+        if module == "torch.utils.checkpoint":
+            return True
+        frame = frame.f_back
+    return False

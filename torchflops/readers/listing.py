@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from torchflops.errors import TorchflopsError, plural
@@ -14,7 +15,9 @@ from torchflops.readers.opening import file_system, is_url, opening
 
 _PLAIN = tuple(suffix for each in FORMATS for suffix in each.suffixes)
 _SUFFIXES = tuple(suffix + packed for suffix in _PLAIN for packed in ("", *COMPRESSED_SUFFIXES))
-_ARCHIVES = {".zip": "zip", ".tgz": "tar"} | {f".tar{packed}": "tar" for packed in ("", *COMPRESSED_SUFFIXES)}
+_ARCHIVES = {".zip": "zip"} | dict.fromkeys(
+    [".tgz", ".txz", ".tbz2", ".tar", *(f".tar{each}" for each in COMPRESSED_SUFFIXES)], "tar"
+)
 _IN_A_TRACE = re.compile(rb'^(PAR1|SQLite|NVIDIA)|"(traceEvents|schemaVersion|deviceProperties|ph)"')
 _NAMED = 5
 
@@ -97,16 +100,20 @@ def contents(source: str) -> list[str] | None:
 
 
 def _visible(top: str) -> list[tuple[str, list[str]]]:
-    found = []
-    for folder, inside, files in os.walk(top):
-        inside[:] = [each for each in inside if not each.startswith(".")]
+    """Links are followed, to each folder once, and not upwards."""
+    found, seen = [], {str(each) for each in (Path(top).resolve() / "_").parents}
+    for folder, inside, files in os.walk(top, followlinks=True):
+        by_target = {os.path.realpath(os.path.join(folder, each)): each for each in inside if not each.startswith(".")}
+        inside[:] = [name for target, name in by_target.items() if target not in seen]
+        seen.update(by_target)
         found.append((folder, [each for each in files if not each.startswith(".")]))
     return found
 
 
 def _path_of(name: str) -> str:
-    """Of a chained URL, the innermost."""
-    return name.partition("::")[0] if is_url(name) else name
+    """Of a chained URL, the innermost, and of a web address what precedes its query."""
+    path = name.partition("::")[0] if is_url(name) else name
+    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
 def _archive(name: str) -> str | None:

@@ -31,6 +31,7 @@ class Opened:
         magic = file.read(8)
         file.seek(0)
         self._unpacked = next((unpack(file) for start, unpack in _UNPACKERS.items() if magic.startswith(start)), file)
+        self.is_packed = self._unpacked is not file
         self._unread, self._given = self._unpack(_SNIFFED_BYTES), 0
         self.start = self._unread.removeprefix(codecs.BOM_UTF8)
         """The first of what `read` gives."""

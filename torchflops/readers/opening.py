@@ -1,7 +1,8 @@
 """Opens a trace of any kind, by its content."""
 
 import io
-import sys
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
@@ -41,15 +42,29 @@ def is_url(path: str) -> bool:
 @contextmanager
 def file_system(url: str) -> Iterator[tuple[Any, str]]:
     """With the path inside it. fsspec's back ends fail in every way: a missing package, a bad archive, a dead host."""
-    import fsspec
+    import fsspec.compression
 
+    # fsspec would tell a tar's compression by a few suffixes, and unpack it without a limit.
+    fsspec.compression.register_compression(__name__, _unpacked, [], force=True)
+    tar = {"tar": {"compression": __name__}} if url.startswith("tar://") and "::" in url else {}
     try:
-        yield fsspec.url_to_fs(url, skip_instance_cache=True)  # a forked worker must not share an open archive
+        yield fsspec.url_to_fs(url, skip_instance_cache=True, **tar)  # a forked worker must not share an open archive
     except TorchflopsError:
         raise
     except Exception as error:
         cause = "no such file" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
+        cause = "its server gives only whole files, so download it first" if "range requests" in cause else cause
         raise TorchflopsError(f"cannot open the URL: {cause}") from error
+
+
+def _unpacked(file: IO[bytes]) -> IO[bytes]:
+    if not (opened := Opened(file, 1, None)).is_packed:
+        file.seek(0)
+        return file
+    copy = tempfile.TemporaryFile()  # noqa: SIM115, the file system closes it
+    shutil.copyfileobj(opened, copy)
+    copy.seek(0)
+    return copy
 
 
 @contextmanager
@@ -59,5 +74,5 @@ def _open(path: str) -> Iterator[IO[bytes]]:
             with file_system(path) as (system, location):  # an archive closes with its file system, so that is kept
                 file = stack.enter_context(system.open(location))
         else:
-            file = stack.enter_context(open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"))
+            file = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))
         yield file if file.seekable() and getattr(file, "size", 0) is not None else io.BytesIO(file.read())

@@ -4,7 +4,6 @@ import shutil
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from torchflops.columns import NONE
 from torchflops.errors import ForeignFileError, NameTakenError, TorchflopsError
 from torchflops.host import cpu_name
 from torchflops.launcher import Place
+from torchflops.names import VERSION
 from torchflops.readers.kineto.reader import read_kineto
 from torchflops.trace import Trace
 from torchflops.trace.captures import only_captures
@@ -121,7 +121,7 @@ def joined(traces: Sequence[Trace]) -> Trace:
 
 def described(metadata: Metadata, source: str, place: Place, process: dict[str, Any]) -> Metadata:
     """With the machine, the process and its place in the job."""
-    versions = {"torchflops": version("torchflops")} | process.get("versions", {}) | metadata.versions
+    versions = {"torchflops": VERSION} | process.get("versions", {}) | metadata.versions
     return replace(
         metadata,
         source=source,

@@ -49,6 +49,7 @@ def _device_of(tensors: list[Any]) -> str:
     dense = [each for each in tensors if str(each.layout) == "torch.strided"]
     if any(each.storage_data_ptr is None and each.sizes and all(each.sizes) for each in dense):
         return "meta"
-    if not all(all(each.sizes) for each in tensors[:2] if each in dense):
+    operands = [tensors[0], *(each for each in tensors[1:2] if each.sizes != [0])]  # that is a result's placeholder
+    if not all(all(each.sizes) for each in operands if each in dense):
         return "empty"
     return next((each.device.type for each in tensors if each.device.type != "cpu"), "cpu")
