@@ -11,7 +11,7 @@ import torch
 import torchflops
 
 PRODUCT = "torch.ones(4, 5) @ torch.ones(5, 6)"
-IMPORT_FLOPS = 4 * (torch.__version__ < "2.8")
+IMPORT_FLOPS = 4 * (torch.__version__ < "2.9")
 """torch's own two products, when its compiler is imported."""
 since_torch_2_9 = pytest.mark.skipif(torch.__version__ < "2.9", reason="uses what torch 2.9 added")
 ROOT = Path(__file__).resolve().parent.parent

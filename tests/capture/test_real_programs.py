@@ -1,6 +1,7 @@
 """Programs from real libraries, with and without `record`: the same output, losses bit for bit, and graphs."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,11 @@ from support import run, run_python
 import torchflops
 
 PROGRAMS = Path(__file__).with_name("programs")
+
+
+def reports(done):
+    """Without gloo's greetings, which some releases print and the ranks interleave."""
+    return sorted(line for line in done.stdout.splitlines() if not re.search(r"peer ranks|^\d*$", line))
 
 
 @pytest.mark.parametrize(
@@ -22,10 +28,10 @@ PROGRAMS = Path(__file__).with_name("programs")
 )
 def test_recording_changes_nothing(name, library, ranks):
     pytest.importorskip(library)
-    plain = sorted(run_python(PROGRAMS / f"{name}.py").stdout.splitlines())
+    plain = reports(run_python(PROGRAMS / f"{name}.py"))
     assert len(plain) == ranks and ("0 graphs" not in plain[0]) == (name == "compiled")
     for folder, window in {"whole/": [], "window/": ["--skip", 3, "--steps", 2]}.items():
-        assert sorted(run("record", "-o", folder, *window, PROGRAMS / f"{name}.py").stdout.splitlines()) == plain
+        assert reports(run("record", "-o", folder, *window, PROGRAMS / f"{name}.py")) == plain
         assert sorted(os.listdir(folder)) == [f"rank{rank}.parquet" for rank in range(ranks)]
     report = torchflops.analyze("window")
     steps = report.by("step").dropna(subset="step")

@@ -138,13 +138,14 @@ def test_a_window_can_close_while_other_threads_compute():
 
 def test_a_scripts_own_profiler_ends_the_recording_and_works():
     done, report = record_script(f"""
-        import torch
+        import torch, torch._dynamo
         {PRODUCT}
         with torch.profiler.profile() as own:
             {PRODUCT}
         print(any(event.name == "aten::mm" for event in own.events()))
     """)
-    assert done.stdout == "True\n" and total_flops(report) == 240 and "its own torch.profiler" in done.stderr
+    assert done.stdout == "True\n" and total_flops(report) == 240 + IMPORT_FLOPS
+    assert "its own torch.profiler" in done.stderr
 
 
 def test_a_window_that_never_opens_is_reported():

@@ -29,14 +29,24 @@ def process_group(place: Place, device: str, folder: Path) -> Iterator[None]:
         if "MASTER_ADDR" in os.environ
         else dist.FileStore(str(folder / f".meeting-{place.run_id}"), place.world_size)
     )
-    dist.init_process_group(
-        "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", store=store, rank=place.rank, world_size=place.world_size
-    )
+    backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    with _stdout_on_stderr():  # in some releases gloo greets there, in the middle of our JSON
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size)
     try:
         yield
         dist.barrier()  # in torch 2.7, ending the group hangs if gloo's threads still hold our tensors
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    with open(os.dup(1), "wb") as stdout:
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
 
 
 def from_all_ranks(value: Any) -> list[Any]:

@@ -29,7 +29,7 @@ def watch_first_work(observer: Observer, on_work: Callable[[], None], on_cuda: C
 
     @never_compiled
     def first_call(name: str, proceed: Kernel, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if name == "aten::dot" and args[0].numel() == 1:  # torch 2.7 does this while its compiler is imported
+        if name == "aten::dot" and args[0].numel() == 1:  # before 2.9, importing torch's compiler does this
             return proceed(keys & later_keys(), *args, **kwargs)
         observer.guarded(on_work)()
         # The call that got here began before the profiler did, so it is made anew for the profiler to see.
