@@ -135,7 +135,7 @@ def described(metadata: Metadata, source: str, place: Place, process: dict[str, 
 
 
 def has_computed(events: Events) -> bool:
-    """A launcher, or a parent that only builds the model, has not. Before 2.9, torch multiplies two numbers on import."""
+    """A launcher, or a parent that only builds the model, has not. Before 2.9, torch calls `dot` on import."""
     dense = events.name.test(is_dense) & ~events.input_dims.isin("[[1],[1]]")
     return bool((events.category.isin("kernel", "region") | dense).any())
 
