@@ -14,8 +14,8 @@ from torchflops.errors import ForeignFileError, TorchflopsError
 from torchflops.readers.kineto.repair import repairs
 
 _NULL, _ZERO = Raw(b"null"), Raw(b"0")
-# From here on a float64 of microseconds no longer resolves nanoseconds.
-_FLOAT_LIMIT_US = 2**43
+# From here on a float64 of microseconds no longer resolves nanoseconds, or whole microseconds.
+_FLOAT_LIMIT_US, _WHOLE_LIMIT_US = 2**43, 2**53
 
 
 class Arguments(msgspec.Struct, gc=False, omit_defaults=True):
@@ -167,7 +167,8 @@ def _integers(values: list[int | None]) -> Array:
 
 def _nanoseconds(microseconds: bytes) -> Array:
     times = np.array(msgspec.json.decode(microseconds, type=list[float], strict=False))
-    if np.all(np.abs(times) < _FLOAT_LIMIT_US):
+    limit = _FLOAT_LIMIT_US if b"." in microseconds else _WHOLE_LIMIT_US
+    if np.all(np.abs(times) < limit):
         fraction, whole = np.modf(times)
         exact: Array = whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64)
         return exact
