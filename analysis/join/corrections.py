@@ -127,9 +127,12 @@ def with_qr_modes(events: Events) -> Events:
     inner = ("aten::copy_", "aten::slice", "aten::clone", "aten::triu", "aten::triu_")
     spans = Spans(events, events.name.isin("aten::linalg_qr", *inner))
 
+    parents, names, starts = spans.parents, events.name[spans.rows], events.start_ns[spans.rows]
+    triangles = indices(names.isin("aten::triu", "aten::triu_"))
+    is_early = starts < take(starts[triangles], lookup(parents[triangles], parents))  # later copies fill `out=`
+
     def children(name: str) -> Array:
-        parents = spans.parents[events.name[spans.rows].isin(name) & (spans.parents != NONE)]
-        return np.bincount(parents, minlength=len(events))[calls]
+        return np.bincount(parents[names.isin(name) & is_early], minlength=len(events))[calls]
 
     copies, slices = children("aten::copy_"), children("aten::slice")
     modes = Coded(np.select([copies * slices == 0, copies > 1], [0, 1], 2), ["r", "complete", "reduced"])

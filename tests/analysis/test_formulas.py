@@ -97,6 +97,7 @@ CASES = {
     "tall QR": (198 + 198, lambda: torch.linalg.qr(SQUARE[:, :3])),
     "tall QR without Q": (198, lambda: torch.linalg.qr(SQUARE[:, :3], mode="r")),
     "tall QR with all of Q": (198 + 1332, lambda: torch.linalg.qr(SQUARE[:, :3], mode="complete")),
+    "tall QR into rows": (198 + 198, lambda: torch.linalg.qr(randn(12, 3), out=(randn(12, 3), randn(3, 3)))),
     "wide QR": (198 + 36, lambda: torch.linalg.qr(SQUARE[:3])),
     "wide QR without Q": (198, lambda: torch.linalg.qr(SQUARE[:3], mode="r")),
     "inverse": (2 * 12**3, lambda: torch.linalg.inv(SQUARE)),
