@@ -54,11 +54,9 @@ def checked_output(path: StrPath, *, overwrite: bool, inputs: Iterable[StrPath] 
 def _local_file(source: StrPath) -> str:
     """What an input reads, if it is standard input or a URL of this machine."""
     name = os.fspath(source)
-    return (
-        "/dev/stdin"
-        if name == "-"
-        else os.path.expanduser(re.sub(r"^(.*::)?((file|local):(//)?)?", "", name) if "://" in name else name)
-    )
+    if "://" in name:
+        return os.path.expanduser(re.sub(r"^(file|local):(//)?", "", name.rpartition("::")[2]))
+    return "/dev/stdin" if name == "-" else os.path.expanduser(name)
 
 
 @contextmanager

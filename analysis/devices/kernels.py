@@ -96,7 +96,10 @@ def _patterns(*kinds: str) -> Patterns[tuple[int, str]]:
 
 
 @cache
-def _names_arithmetic(function: str) -> bool:
+def _is_excepted(function: str, word: str | None) -> bool:
+    """From a family of helpers."""
+    if word and word in function.lower():
+        return True
     return bool(re.search(rules()["arithmetic_words"], function, re.VERBOSE | re.IGNORECASE | re.ASCII))
 
 
@@ -106,9 +109,7 @@ def _rule(whole: str) -> dict[str, Any]:
     found = _patterns("kernel", "family", "function").matching(function)
     for number, kind in sorted(found + _patterns("template", "anywhere").matching(whole)):
         rule = rules()["kernels"][number]
-        if kind != "family" or not (
-            _names_arithmetic(function) or ("unless" in rule and rule["unless"] in function.lower())
-        ):
+        if kind != "family" or not _is_excepted(function, rule.get("unless")):
             return rule
     return {}
 

@@ -16,15 +16,17 @@ _WITH_OUT = re.compile(r"\[(\[[\d,]*\],){2}(.*\[\],)?\[[\d,]+\]\]")  # the last 
 
 def with_opaque_code(events: Events, observed: Observed) -> Events:
     """Each stretch between its operators becomes an operator."""
+    if events.category.isin(*DEVICE_CATEGORIES, "runtime").any():
+        return events
     wrappers = events.name.isin(CPP_WRAPPER)
     graphs = events.name.test(lambda name: name.startswith("## Call CompiledFxGraph"))
-    if not (graphs.any() or events.category.isin(*DEVICE_CATEGORIES, "runtime").any()):
+    if not graphs.any():
         graphs = _unlabelled_graphs(events)
     if observed.cpp_kernels:
         graphs[indices(graphs)] = Spans(events, wrappers).around(indices(graphs)) != NONE
     graphs |= wrappers
     conversions = indices(events.name.isin("aten::to_mkldnn"))
-    if not (graphs.any() or len(conversions)) or events.category.isin(*DEVICE_CATEGORIES, "runtime").any():
+    if not (graphs.any() or len(conversions)):
         return events
     operators = Spans(events, events.category.isin("op") | graphs)
     parents = np.full(len(events), NONE)
